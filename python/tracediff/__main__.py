@@ -1,0 +1,3 @@
+from tracediff._cli import main
+
+main()

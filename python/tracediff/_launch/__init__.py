@@ -1,0 +1,1 @@
+"""`tracediff run`: starts a job with recording switched on, and watches it."""

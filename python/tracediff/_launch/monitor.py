@@ -1,0 +1,88 @@
+"""Decides, from the journals as they grow, when a job has stalled or its ranks have diverged."""
+
+import enum
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from tracediff._core import Watcher
+from tracediff._launch.tree import Tree
+
+#: Ranks that are still importing, or on another node, get this much longer before their peers' wait is a stall.
+START_UP_SECONDS = 60.0
+#: Aligning takes at most one part in this many of the time.
+_ALIGNING_SHARE = 200
+#: With no rank waiting, a job that uses this much of a core is compiling or preprocessing, not stalled.
+_BUSY_CORES = 0.25
+
+
+class Event(enum.Enum):
+    MISMATCH = enum.auto()
+    STALL = enum.auto()
+    RESUMED = enum.auto()
+
+
+class Monitor:
+    def __init__(self, folder: Path, tree: Tree, stall_after: float) -> None:
+        self._watcher, self._tree, self._stall_after = Watcher(folder), tree, stall_after
+        self._progress = self._glanced_at = -1
+        self._progressed = self._next_glance = time.monotonic()
+        self._cpu: tuple[float, float] | None = None
+        self._mismatched = self._stalled = False
+        self.quiet_seconds = 0.0
+
+    def poll(self) -> Event | None:
+        progress, now = self._watcher.poll(), time.monotonic()
+        self.quiet_seconds = now - self._progressed
+        if progress != self._progress:
+            self._progress, self._progressed, self._cpu = progress, now, None
+            if self._stalled:
+                self._stalled = False
+                return Event.RESUMED
+            self.quiet_seconds = 0.0
+        if self._stalled:
+            return None
+        if self.quiet_seconds >= self._stall_after and now >= self._next_glance:
+            self._stalled = self._is_stall(self._timed_glance(), now)
+            return Event.STALL if self._stalled else None
+        if not self._mismatched and progress != self._glanced_at and (now >= self._next_glance or self.quiet_seconds >= 2):
+            self._glanced_at = progress
+            self._mismatched = self._timed_glance()["mismatch"]
+            return Event.MISMATCH if self._mismatched else None
+        return None
+
+    def glance(self) -> dict[str, Any]:
+        self._watcher.poll()
+        glance: dict[str, Any] = json.loads(self._watcher.glance())
+        return glance
+
+    def _timed_glance(self) -> dict[str, Any]:
+        began = time.process_time()
+        glance: dict[str, Any] = json.loads(self._watcher.glance())
+        pause = _ALIGNING_SHARE * (time.process_time() - began)
+        self._next_glance = time.monotonic() + (min(pause, 1.0) if self.quiet_seconds > 1 else pause)
+        return glance
+
+    def _is_stall(self, glance: dict[str, Any], now: float) -> bool:
+        processes = glance["processes"]
+        live = {process.pid for process in self._tree.alive()}
+        running = [process for process in processes if process["pid"] in live and not process["ended"]]
+        if glance["starting"]:
+            on_other_nodes = any(process["local_world_size"] not in (None, glance["world_size"]) for process in processes)
+            unrecorded = len(processes) < glance["world_size"]
+            pids = {process["pid"] for process in processes}
+            may_still_come = any(not process["joined"] for process in running) or (
+                unrecorded and (on_other_nodes or self._tree.has_strangers(pids))
+            )
+            return not may_still_come or self.quiet_seconds >= self._stall_after + START_UP_SECONDS
+        if glance["waiting"] or not running or not glance["under_way"]:
+            return bool(glance["waiting"] and running)
+        return self._is_idle(now)
+
+    def _is_idle(self, now: float) -> bool:
+        window = min(self._stall_after / 2, 10.0)
+        if self._cpu is not None and now - self._cpu[0] < window:
+            return False
+        before, self._cpu = self._cpu, (now, self._tree.cpu_seconds())
+        return before is not None and self._cpu[1] - before[1] < _BUSY_CORES * (now - before[0])

@@ -1,0 +1,31 @@
+"""Writes a journal's facts. Shared by the ranks and by `tracediff run`, so it does not import torch."""
+
+import json
+import os
+import socket
+import sysconfig
+import time
+
+from tracediff._core import Journal
+from tracediff._record.settings import Settings
+
+# Facts that a journal repeats when it wraps; the rest describe a moment.
+_PASSING = {"checksums"}
+
+
+def open_journal(settings: Settings, path: str, token: str, attempt: int = 0) -> Journal:
+    size = int(settings.journal_megabytes * (1 << 20))
+    journal = Journal(path, size, sysconfig.get_path("stdlib"), list(settings.user_packages), settings.source)
+    identity = {"token": token, "launch": settings.launch, "run_id": settings.run_id, "attempt": attempt}
+    identity |= {"host": socket.gethostname(), "pid": os.getpid()}
+    write_fact(journal, "process", identity=identity, started_ns=time.time_ns())
+    return journal
+
+
+def write_fact(journal: Journal, fact: str, **values: object) -> None:
+    journal.fact(json.dumps({"fact": fact, **values}), fact not in _PASSING)
+
+
+def new_token() -> str:
+    # Not from `random`, whose state belongs to the job.
+    return os.urandom(6).hex()

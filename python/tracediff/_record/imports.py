@@ -1,0 +1,48 @@
+"""Runs code once a module has been imported, without importing it."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watcher(name, action))
+
+
+class _Watcher:
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name, self._action, self._busy = name, action, False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self._name or self._busy:
+            return None
+        import importlib.util
+
+        self._busy = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._busy = False
+        loader = spec and spec.loader
+        if not loader:
+            return spec
+        execute = loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            execute(module)
+            # A loader may serve other modules too, and a module may be reloaded.
+            if module.__name__ == name and self._name:
+                self._name = ""
+                self._action(module)
+
+        loader.exec_module = execute_then_act  # type: ignore[method-assign]
+        return spec

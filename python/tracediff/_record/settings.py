@@ -1,0 +1,33 @@
+"""What to record. `tracediff run` passes it to the ranks in one environment variable."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+Detail = Literal["collectives", "autograd", "full"]
+DETAILS = ("collectives", "autograd", "full")
+
+VARIABLE = "TRACEDIFF_SETTINGS"
+DEFAULT_STALL_AFTER = 300.0
+DEFAULT_JOURNAL_MEGABYTES = 64.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: str
+    detail: Detail = "autograd"
+    stall_after: float = DEFAULT_STALL_AFTER
+    source: bool = True
+    run_id: str = ""
+    launch: str = ""
+    checksum_every: int = 0
+    journal_megabytes: float = DEFAULT_JOURNAL_MEGABYTES
+    user_packages: tuple[str, ...] = ()
+
+    def to_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        return cls(**json.loads(os.environ[VARIABLE]))

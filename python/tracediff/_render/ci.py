@@ -1,0 +1,50 @@
+"""What CI systems read: JUnit XML, and GitHub's annotations."""
+
+import xml.etree.ElementTree as ElementTree
+from collections.abc import Iterator
+
+from tracediff._findings import Finding
+from tracediff._gate import Outcome
+from tracediff._render import terminal, text
+from tracediff._render.words import printable
+
+
+def junit(outcomes: list[Outcome]) -> bytes:
+    def count(status: int) -> str:
+        return str(sum(outcome.exit_status == status for outcome in outcomes))
+
+    totals = {"tests": str(len(outcomes)), "failures": count(1), "errors": count(2)}
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", {"name": "tracediff", **totals})
+    for outcome in outcomes:
+        case = ElementTree.SubElement(suite, "testcase", classname="tracediff", name=printable(outcome.name))
+        body = terminal.plain(text.report(outcome.report)) if outcome.report else printable(outcome.reason)
+        if outcome.exit_status == 0:
+            ElementTree.SubElement(case, "system-out").text = body
+            continue
+        tag = "failure" if outcome.exit_status == 1 else "error"
+        findings = outcome.report.findings if outcome.report else []
+        kind = findings[0].kind if findings else "no-traces"
+        ElementTree.SubElement(case, tag, message=printable(outcome.reason), type=kind).text = body
+    ElementTree.indent(root)
+    document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+    return document + b"\n"
+
+
+def _data(value: str) -> str:
+    return printable(value).replace("%", "%25")
+
+
+def _property(value: str) -> str:
+    return _data(value).replace(":", "%3A").replace(",", "%2C")
+
+
+def annotations(outcome: Outcome) -> Iterator[str]:
+    findings: list[Finding] = outcome.report.findings if outcome.report else []
+    alarms = [finding for finding in findings if finding.severity != "note"]
+    for finding in alarms:
+        place = [f"file={_property(cause.file)},line={cause.line}," for cause in finding.causes[:1]]
+        title = _property(f"tracediff: {finding.kind}")
+        yield f"::{finding.severity} {''.join(place)}title={title}::{_data(finding.summary)}%0A{_data(finding.help)}"
+    if outcome.exit_status and not any(finding.severity == "error" for finding in alarms):
+        yield f"::error title=tracediff::{_data(outcome.name)}: {_data(outcome.reason)}"

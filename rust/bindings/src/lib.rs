@@ -1,0 +1,24 @@
+//! `tracediff._core`: converts arguments, releases the GIL, and hands out Arrow tables.
+
+mod analysis;
+mod arrow;
+mod record;
+
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+
+pyo3::create_exception!(tracediff, TracediffError, PyException, "The root of every error that tracediff raises.");
+
+#[pymodule]
+mod _core {
+    #[pymodule_export]
+    use super::TracediffError;
+    #[pymodule_export]
+    use crate::analysis::{Analysis, Harvest, Watcher, discover, ranges};
+    #[pymodule_export]
+    use crate::arrow::Table;
+    #[pymodule_export]
+    use crate::record::{Journal, Tracer, is_communication_error, walk_graph};
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,230 @@
+//! Follows one thread through the user's own files, as a trace function or as `sys.monitoring` callbacks.
+//!
+//! It is native code throughout, so there is no Python frame for `torch.compile` to compile, and the interpreter
+//! takes no snapshot of a frame's locals, which would keep tensors alive.
+
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{ThreadId, current};
+
+use pyo3::exceptions::{PyGeneratorExit, PyStopAsyncIteration, PyStopIteration, PySystemExit};
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+use tracediff_core::journal::{Flow, Record};
+use tracediff_core::model::{OUTSIDE, is_communication_error};
+
+use super::journal::Journal;
+use super::lock;
+use super::sink::Sink;
+use super::stack::{self, Files, frames};
+
+/// A running function, known by its frame or, under `sys.monitoring`, by its code.
+struct Activation {
+    key: usize,
+    /// `None` outside the user's code.
+    file: Option<u32>,
+    line: u32,
+}
+
+#[derive(Default)]
+struct State {
+    stack: Vec<Activation>,
+    flow: Flow,
+}
+
+#[pyclass(frozen, module = "tracediff._core")]
+pub struct Tracer {
+    sink: Arc<Sink>,
+    files: Arc<Files>,
+    thread: ThreadId,
+    state: Mutex<State>,
+    /// `sys.monitoring.DISABLE`, or on older Pythons a function that installs this tracer again.
+    hook: Py<PyAny>,
+    exit_failed: AtomicBool,
+}
+
+impl Tracer {
+    /// Comprehensions and lambdas share their lines with the function around them, and would blur its branches.
+    fn followed_file(&self, code: &Bound<PyAny>) -> PyResult<Option<u32>> {
+        let file = self.files.of_code(code)?;
+        if !file.user {
+            return Ok(None);
+        }
+        let name = code.getattr(intern!(code.py(), "co_name"))?;
+        let name: &str = name.extract()?;
+        Ok((!name.starts_with('<') || name == "<module>").then_some(file.id))
+    }
+
+    fn enter(&self, key: usize, file: Option<u32>) {
+        let stack = &mut lock(&self.state).stack;
+        // Returns that were never reported must not pile up.
+        if stack.len() > 1 << 16 {
+            stack.clear();
+        }
+        stack.push(Activation { key, file, line: OUTSIDE });
+    }
+
+    /// Moves an activation to a line, or out. Returns whether it is known, and if so whether the line is muted.
+    fn advance(&self, key: usize, to: impl FnOnce() -> u32) -> Option<bool> {
+        let State { stack, flow } = &mut *lock(&self.state);
+        stack.truncate(stack.iter().rposition(|activation| activation.key == key)? + 1);
+        let activation = stack.last_mut()?;
+        let Some(file) = activation.file else { return Some(false) };
+        let to = to();
+        let from = std::mem::replace(&mut activation.line, to);
+        let hot = self.sink.with(|writer| flow.moved(writer, file, from, to)) != Some(true);
+        Some(hot && flow.is_muted(file, to))
+    }
+
+    fn leave(&self, key: usize) -> bool {
+        let known = self.advance(key, || OUTSIDE).is_some();
+        if known {
+            lock(&self.state).stack.pop();
+        }
+        known
+    }
+
+    fn exception(&self, key: usize, exception: &Bound<PyAny>) -> PyResult<()> {
+        let place = {
+            let state = lock(&self.state);
+            let activation = state.stack.last().filter(|activation| activation.key == key);
+            activation
+                .and_then(|activation| Some((activation.file?, activation.line)))
+                .filter(|&(file, line)| !state.flow.is_muted(file, line))
+        };
+        let routine = exception.is_instance_of::<PyStopIteration>()
+            || exception.is_instance_of::<PyGeneratorExit>()
+            || exception.is_instance_of::<PyStopAsyncIteration>();
+        let Some((file, line)) = place.filter(|_| !routine) else { return Ok(()) };
+        // Calling `str` would run the user's code; the arguments are just data.
+        let first = exception
+            .getattr(intern!(exception.py(), "args"))
+            .and_then(|args| args.get_item(0))
+            .ok()
+            .filter(|first| !first.is_none());
+        if exception.is_instance_of::<PySystemExit>() {
+            self.exit_failed
+                .store(first.as_ref().is_some_and(|code| code.extract::<i64>().ok() != Some(0)), Ordering::Relaxed);
+        }
+        let name = exception.get_type().name()?.to_string();
+        let communication =
+            is_communication_error(&name, first.as_ref().and_then(|first| first.extract().ok()).unwrap_or(""));
+        self.sink.with(|writer| writer.write_cheaply(&Record::Exception { file, line, name: &name, communication }));
+        Ok(())
+    }
+
+    fn trace(&self, frame: &Bound<PyAny>, what: c_int, argument: Option<Bound<PyAny>>) -> PyResult<()> {
+        let key = frame.as_ptr() as usize;
+        let enter = || self.followed_file(&stack::code(frame)).map(|file| self.enter(key, file));
+        match (what, argument) {
+            (0, _) => enter()?,
+            (1, Some(info)) => self.exception(key, &info.get_item(1)?)?,
+            (2, _) if self.advance(key, || stack::line(frame)).is_none() => {
+                enter()?;
+                self.advance(key, || stack::line(frame));
+            }
+            (3, _) => _ = self.leave(key),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Runs a monitoring event of the followed thread. `event` says whether its place in the code should stay on.
+    fn monitor(&self, code: &Bound<PyAny>, event: impl FnOnce(usize, u32) -> bool) -> Option<Py<PyAny>> {
+        let file = self.sink.is_open().then(|| self.followed_file(code).ok().flatten()).flatten();
+        let keep = file.is_some_and(|file| current().id() != self.thread || event(code.as_ptr() as usize, file));
+        (!keep).then(|| self.hook.clone_ref(code.py()))
+    }
+}
+
+unsafe extern "C" fn trace_function(
+    tracer: *mut ffi::PyObject,
+    frame: *mut ffi::PyObject,
+    what: c_int,
+    argument: *mut ffi::PyObject,
+) -> c_int {
+    // SAFETY: the interpreter calls this while attached, with the `Tracer` that was installed beside this function,
+    // a live frame, and an argument that is live or null.
+    let (tracer, frame, argument) = unsafe {
+        let py = Python::assume_attached();
+        let tracer = Borrowed::from_ptr(py, tracer).cast_unchecked::<Tracer>();
+        (tracer, Borrowed::from_ptr(py, frame), Bound::from_borrowed_ptr_or_opt(py, argument))
+    };
+    let tracer = tracer.get();
+    if tracer.sink.is_open() && catch_unwind(AssertUnwindSafe(|| tracer.trace(&frame, what, argument).ok())).is_err() {
+        tracer.sink.fail("a fault in the line tracer");
+    }
+    0
+}
+
+#[pymethods]
+impl Tracer {
+    /// Follows the calling thread, from the frames that it is already in.
+    #[new]
+    fn new(py: Python, journal: &Journal, hook: Py<PyAny>, by_code: bool) -> PyResult<Self> {
+        let (sink, files) = (journal.sink.clone(), journal.files.clone());
+        let tracer =
+            Self { sink, files, thread: current().id(), state: Mutex::default(), hook, exit_failed: false.into() };
+        for frame in frames(py).collect::<Vec<_>>().into_iter().rev() {
+            let (code, line) = (stack::code(&frame), stack::line(&frame));
+            let (key, file) =
+                (if by_code { code.as_ptr() } else { frame.as_ptr() } as usize, tracer.followed_file(&code)?);
+            lock(&tracer.state).stack.push(Activation { key, file, line });
+        }
+        Ok(tracer)
+    }
+
+    /// The address to pass to `PyEval_SetTrace`, which is not part of the stable ABI.
+    #[staticmethod]
+    fn function_address() -> usize {
+        trace_function as *const () as usize
+    }
+
+    /// Whether the last `SystemExit` that passed through the user's code had a failing status.
+    #[getter]
+    fn exit_failed(&self) -> bool {
+        self.exit_failed.load(Ordering::Relaxed)
+    }
+
+    /// Reached when code saves `sys.gettrace()` and puts it back with `sys.settrace`.
+    fn __call__(slf: &Bound<Self>, _frame: &Bound<PyAny>, _event: &Bound<PyAny>, _argument: &Bound<PyAny>) {
+        if current().id() == slf.get().thread {
+            drop(slf.get().hook.call1(slf.py(), (slf,)));
+        }
+    }
+
+    fn on_start(&self, code: &Bound<PyAny>, _offset: i64) -> Option<Py<PyAny>> {
+        self.monitor(code, |key, file| {
+            self.enter(key, Some(file));
+            true
+        })
+    }
+
+    fn on_line(&self, code: &Bound<PyAny>, line: i64) -> Option<Py<PyAny>> {
+        self.monitor(code, |key, file| {
+            let muted = self.advance(key, || line as u32).or_else(|| {
+                self.enter(key, Some(file));
+                self.advance(key, || line as u32)
+            });
+            muted != Some(true)
+        })
+    }
+
+    fn on_return(&self, code: &Bound<PyAny>, _offset: i64, _value: &Bound<PyAny>) -> Option<Py<PyAny>> {
+        self.monitor(code, |key, _| {
+            self.leave(key);
+            true
+        })
+    }
+
+    /// This event and the next cannot be switched off for one place.
+    fn on_unwind(&self, code: &Bound<PyAny>, offset: i64, exception: &Bound<PyAny>) {
+        self.on_return(code, offset, exception);
+    }
+
+    fn on_raise(&self, code: &Bound<PyAny>, _offset: i64, exception: &Bound<PyAny>) {
+        self.monitor(code, |key, _| self.exception(key, exception).is_ok());
+    }
+}

@@ -1,0 +1,92 @@
+//! How a job was started, as its ranks and `tracediff run` saw it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// One rank's surroundings. The recorder adds to it as it learns more.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Setup {
+    pub script: String,
+    pub torch: String,
+    pub python: String,
+    /// Only variables from an allowlist.
+    pub environment: BTreeMap<String, String>,
+    pub data_parallel: bool,
+    /// Only a block of the program was recorded, so the process may have gone on after its journal's end.
+    pub scoped: bool,
+    pub stall_after: f64,
+    /// The signal that makes this process write its stacks without running Python.
+    pub stack_signal: Option<i32>,
+    pub visible_gpus: Option<u32>,
+    /// The GPU that its collectives run on.
+    pub gpu: Option<Gpu>,
+    /// The devices that hold its parameters.
+    pub parameter_devices: Vec<String>,
+    pub find_unused_parameters: bool,
+    /// DDP has a communication hook, which may skip a reduction on purpose.
+    pub comm_hook: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Gpu {
+    pub index: u32,
+    pub uuid: String,
+}
+
+impl Setup {
+    pub fn number(&self, variable: &str) -> Option<u32> {
+        self.environment.get(variable)?.trim().parse().ok()
+    }
+}
+
+/// A value that the user chose, and where: `num_processes: 4 in config.yaml`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Setting {
+    pub text: String,
+    pub count: u32,
+}
+
+/// What the command of `tracediff run` asks for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    /// `torchrun`, `accelerate`, `deepspeed`, or empty.
+    pub launcher: String,
+    pub processes: Option<Setting>,
+    /// A setting that limits the GPUs.
+    pub gpus: Option<Setting>,
+    /// A setting that turns distribution off.
+    pub single_process: Option<String>,
+    pub expect_ranks: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Stall {
+    pub seconds: f64,
+    /// The recorded processes that still existed.
+    pub live_pids: Vec<u32>,
+    pub at: i64,
+    pub ended: bool,
+}
+
+/// The journal of `tracediff run` itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub id: String,
+    pub request: Request,
+    pub stalls: Vec<Stall>,
+    pub killed_at: Option<i64>,
+    /// When it was itself told to stop.
+    pub interrupted_at: Option<i64>,
+    pub job_status: Option<i32>,
+}
+
+impl Launch {
+    pub fn standing_stall(&self) -> Option<&Stall> {
+        self.stalls.last().filter(|stall| !stall.ended)
+    }
+}

@@ -1,0 +1,13 @@
+//! What every reader produces and everything after it consumes. Nothing here knows a file format.
+
+mod call;
+mod facts;
+mod ranks;
+mod story;
+mod trace;
+
+pub use call::*;
+pub use facts::*;
+pub use ranks::*;
+pub use story::*;
+pub use trace::*;

@@ -1,0 +1,160 @@
+//! Everything known about one process.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Call, Ending, Launch, Members, Rank, Signature, Site, Snapshot, Story, Stream, Text};
+
+/// Where a trace came from, best evidence first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Source {
+    #[default]
+    Journal,
+    FlightRecorder,
+    Profiler,
+    Log,
+    /// Stacks that the interpreter wrote as it crashed, or while it could not run Python.
+    Stacks,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Source::Journal => "journal",
+            Source::FlightRecorder => "flight-recorder",
+            Source::Profiler => "profiler",
+            Source::Log => "log",
+            Source::Stacks => "stacks",
+        }
+    }
+}
+
+/// A group as one rank knows it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupView {
+    pub name: String,
+    pub description: String,
+    /// Empty if the file does not say.
+    pub members: Members,
+    /// How many groups of this name and these members the rank made before: names start again with each init.
+    pub generation: u32,
+    pub backend: String,
+    /// torch's per-process index, the key of [`Counters`].
+    pub local_id: Option<u32>,
+    /// Sends and receives have run on it, and NCCL then counts those in its [`Counters`] too.
+    pub has_transfers: bool,
+}
+
+/// The name of the default group.
+pub const DEFAULT_GROUP: &str = "0";
+/// Stands in where a file does not say which group a call ran on.
+pub const UNNAMED_GROUP: &str = "?";
+
+/// How far a backend says that it got on one group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    pub local_id: u32,
+    pub enqueued: u32,
+    pub completed: u32,
+}
+
+/// Nanoseconds since the epoch, by the rank's own clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timing {
+    pub issued: i64,
+    /// Zero if unknown.
+    pub finished: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AutogradEvent {
+    pub node: Text,
+    pub step: Option<u32>,
+    pub sequence_number: Option<i64>,
+    pub thread: i64,
+    pub start: i64,
+    pub duration: i64,
+    pub finished: bool,
+}
+
+/// What ties a trace to a process, and the process to a run. Empty text is unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Identity {
+    /// Unique to one recorded process; its side files carry it too.
+    pub token: String,
+    /// Unique to one `tracediff run`.
+    pub launch: String,
+    /// Chosen by the user.
+    pub run_id: String,
+    pub attempt: u32,
+    pub host: String,
+    pub pid: u32,
+    /// A digest of where the ranks meet.
+    pub rendezvous: String,
+}
+
+/// The limits of a trace as evidence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Earlier calls were dropped, or never recorded.
+    pub lacks_start: bool,
+    /// The file stops before its writer did: what it lacks may still have happened.
+    pub cut: bool,
+    /// Calls may be missing anywhere, so their positions cannot be trusted.
+    pub holes: bool,
+    /// The rank may be waiting in something that this file would not show.
+    pub blind_spots: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Trace {
+    pub source: Source,
+    pub files: Vec<String>,
+    pub rank: Option<Rank>,
+    pub world_size: Option<u32>,
+    pub identity: Identity,
+    /// First and last time in the file.
+    pub span: Option<(i64, i64)>,
+    pub groups: Vec<GroupView>,
+    /// Travels apart from the trace, once for all ranks that share it.
+    #[serde(skip)]
+    pub stream: Arc<Stream>,
+    /// One a call, or none if they were not asked for.
+    pub times: Vec<Timing>,
+    pub counters: Vec<Counters>,
+    /// The profiler steps that the file covers.
+    pub steps: Vec<u32>,
+    pub limits: Limits,
+    pub story: Option<Box<Story>>,
+    /// Set on the journal of `tracediff run` itself, which is no rank.
+    pub launch: Option<Box<Launch>>,
+    pub snapshot: Option<Snapshot>,
+    pub ending: Option<Ending>,
+    pub autograd: Vec<AutogradEvent>,
+    /// What was wrong with the files, in words.
+    pub gaps: Vec<String>,
+}
+
+impl Trace {
+    pub fn calls(&self) -> &[Call] {
+        &self.stream.calls
+    }
+
+    pub fn call(&self, index: u32) -> &Call {
+        &self.stream.calls[index as usize]
+    }
+
+    pub fn signature(&self, index: u32) -> &Signature {
+        self.stream.signature(self.call(index))
+    }
+
+    pub fn site(&self, index: u32) -> &Site {
+        self.stream.site(self.call(index))
+    }
+
+    pub fn file(&self) -> &str {
+        self.files.first().map_or("", String::as_str)
+    }
+}

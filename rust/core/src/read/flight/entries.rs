@@ -1,0 +1,275 @@
+//! A dump's entries, as calls.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::spend;
+use crate::model::*;
+use crate::read::tree::{Tree, Value};
+use crate::read::{Depth, transfer_ends};
+
+const MAX_FRAMES: usize = 256;
+
+/// The fields of one entry that matter, in any dump version.
+#[derive(Clone, Copy)]
+struct Entry {
+    record_id: Option<i64>,
+    local_id: Option<i64>,
+    group: Value,
+    seq: i64,
+    op_id: Option<i64>,
+    transfers: i64,
+    name: Value,
+    /// Input sizes and dtypes, then output sizes and dtypes.
+    tensors: [Value; 4],
+    frames: Value,
+    created: i64,
+    finished: i64,
+    completed: bool,
+    retired: bool,
+}
+
+impl Entry {
+    fn new(tree: &Tree, dict: Value) -> Self {
+        let null = Value::Null;
+        let mut entry = Entry {
+            record_id: None,
+            local_id: None,
+            group: null,
+            seq: 0,
+            op_id: None,
+            transfers: 0,
+            name: null,
+            tensors: [null; 4],
+            frames: null,
+            created: 0,
+            finished: 0,
+            completed: false,
+            retired: false,
+        };
+        let int = |value| tree.int(value).unwrap_or(0);
+        for (key, value) in tree.pairs(dict).take(64) {
+            match key {
+                b"record_id" => entry.record_id = tree.int(value),
+                b"pg_id" => entry.local_id = tree.int(value),
+                b"process_group" => entry.group = value,
+                b"collective_seq_id" | b"seq_id" => entry.seq = int(value),
+                b"p2p_seq_id" => entry.transfers = int(value),
+                b"op_id" => entry.op_id = tree.int(value),
+                b"profiling_name" => entry.name = value,
+                b"input_sizes" => entry.tensors[0] = value,
+                b"input_dtypes" => entry.tensors[1] = value,
+                b"output_sizes" => entry.tensors[2] = value,
+                b"output_dtypes" => entry.tensors[3] = value,
+                b"frames" => entry.frames = value,
+                b"time_created_ns" => entry.created = int(value),
+                b"time_created_us" => entry.created = int(value).saturating_mul(1000),
+                b"time_discovered_completed_ns" => entry.finished = int(value),
+                b"state" => entry.completed = tree.bytes(value) == b"completed",
+                b"retired" => entry.retired = value == Value::Bool(true),
+                _ => {}
+            }
+        }
+        entry
+    }
+}
+
+/// Interns by a key that is cheap to build, and decodes only what it has not seen.
+struct Tables<'t> {
+    tree: &'t Tree<'t>,
+    budget: usize,
+    key: Vec<u8>,
+    signature_ids: FxHashMap<Vec<u8>, u32>,
+    site_ids: FxHashMap<Vec<u8>, u32>,
+    frame_ids: FxHashMap<u32, u32>,
+    frames: Interner<Frame>,
+    group_ids: FxHashMap<(Option<i64>, &'t [u8]), u32>,
+    /// For each signature: whether it closes a coalesced batch, and the own group rank that a transfer names.
+    traits: Vec<(bool, Option<u32>)>,
+    stream: Stream,
+    groups: Vec<GroupView>,
+}
+
+impl<'t> Tables<'t> {
+    fn signature(&mut self, entry: &Entry) -> Result<u32, String> {
+        let tree = self.tree;
+        self.key.clear();
+        self.key.extend_from_slice(tree.bytes(entry.name));
+        for list in entry.tensors {
+            self.key.push(0);
+            for &item in tree.list(list) {
+                spend(&mut self.budget, 8 + tree.bytes(item).len() + 8 * tree.list(item).len())?;
+                self.key.push(1);
+                self.key.extend_from_slice(tree.bytes(item));
+                tree.list(item).iter().for_each(|&size| self.key.extend(tree.int(size).unwrap_or(0).to_le_bytes()));
+            }
+        }
+        spend(&mut self.budget, tree.bytes(entry.name).len())?;
+        if let Some(&id) = self.signature_ids.get(&self.key) {
+            return Ok(id);
+        }
+        spend(&mut self.budget, 8 * self.key.len())?;
+        let full_name = tree.name(entry.name);
+        let (backend, name) = full_name.split_once(':').unwrap_or(("", &full_name));
+        let ends = transfer_ends(name);
+        let [input_sizes, input_dtypes, output_sizes, output_dtypes] = entry.tensors;
+        let signature = Signature {
+            op: Op::parse(name),
+            backend: backend.into(),
+            inputs: tensors(tree, input_sizes, input_dtypes),
+            outputs: tensors(tree, output_sizes, output_dtypes),
+            root: ends.map(|(_, peer)| peer),
+            ..Signature::default()
+        };
+        self.traits.push((name.ends_with("coalesced") && signature.inputs.is_empty(), ends.map(|(own, _)| own)));
+        self.stream.signatures.push(signature);
+        self.signature_ids.insert(self.key.clone(), self.traits.len() as u32 - 1);
+        Ok(self.traits.len() as u32 - 1)
+    }
+
+    fn site(&mut self, entry: &Entry) -> Result<u32, String> {
+        let tree = self.tree;
+        self.key.clear();
+        for &frame in tree.list(entry.frames).iter().take(MAX_FRAMES) {
+            let Value::Dict(container) = frame else { continue };
+            let id = *self.frame_ids.entry(container).or_insert_with(|| {
+                let line = tree.int(tree.get(frame, "line")).unwrap_or(0) as u32;
+                let [file, function] = ["filename", "name"].map(|key| tree.name(tree.get(frame, key)));
+                self.frames.id(Frame::guessed(&file, line, &function))
+            });
+            self.key.extend(id.to_le_bytes());
+        }
+        spend(&mut self.budget, self.key.len() / 4)?;
+        if let Some(&id) = self.site_ids.get(&self.key) {
+            return Ok(id);
+        }
+        let frame = |id: &[u8; 4]| self.frames.values[u32::from_le_bytes(*id) as usize].clone();
+        self.stream.sites.push(Site { stack: self.key.as_chunks().0.iter().map(frame).collect(), ..Site::default() });
+        self.site_ids.insert(self.key.clone(), self.stream.sites.len() as u32 - 1);
+        Ok(self.stream.sites.len() as u32 - 1)
+    }
+
+    /// Groups are numbered by first use, so that ranks with the same role get the same stream.
+    fn group(&mut self, entry: &Entry, signature: u32) -> u32 {
+        let tree = self.tree;
+        let part = |index: usize| tree.list(entry.group).get(index).copied().unwrap_or(Value::Null);
+        let name = tree.bytes(part(0));
+        *self.group_ids.entry((entry.local_id, &name[..name.len().min(256)])).or_insert_with(|| {
+            self.groups.push(GroupView {
+                // Old dumps and the debug wrapper give no name; the index then matches across ranks if any does.
+                name: if name.is_empty() { entry.local_id.unwrap_or(0).to_string() } else { tree.name(part(0)).into() },
+                description: tree.name(part(1)).into(),
+                backend: self.stream.signatures[signature as usize].backend.clone(),
+                local_id: entry.local_id.and_then(|id| id.try_into().ok()),
+                ..GroupView::default()
+            });
+            self.groups.len() as u32 - 1
+        })
+    }
+}
+
+fn tensors(tree: &Tree, sizes: Value, dtypes: Value) -> Vec<Tensor> {
+    let dtype = |index: usize| tree.list(dtypes).get(index).map(|&dtype| tree.name(dtype)).unwrap_or_default();
+    let shape = |shape| tree.list(shape).iter().map(|&size| tree.int(size).unwrap_or(0).max(0) as u64).collect();
+    tree.list(sizes).iter().enumerate().map(|(index, &sizes)| Tensor::new(&dtype(index), shape(sizes))).collect()
+}
+
+pub fn read<'t>(
+    tree: &'t Tree<'t>,
+    entries: &[Value],
+    declared: &[GroupView],
+    depth: Depth,
+    budget: usize,
+    trace: &mut Trace,
+) -> Result<(), String> {
+    let mut tables = Tables {
+        tree,
+        budget,
+        key: Vec::new(),
+        signature_ids: FxHashMap::default(),
+        site_ids: FxHashMap::default(),
+        frame_ids: FxHashMap::default(),
+        frames: Interner::default(),
+        group_ids: FxHashMap::default(),
+        traits: Vec::new(),
+        stream: Stream::default(),
+        groups: Vec::new(),
+    };
+    let mut calls: Vec<Call> = Vec::with_capacity(entries.len().min(1 << 16));
+    let mut previous_id = None;
+    // Calls before this index were followed by one that finished.
+    let mut overtaken_before = 0;
+    let mut batch_floor = 0;
+    let mut own_place = None;
+    for &entry in entries {
+        spend(&mut tables.budget, 512)?;
+        let entry = Entry::new(tree, entry);
+        let (signature, site) = (tables.signature(&entry)?, tables.site(&entry)?);
+        let group = tables.group(&entry, signature);
+        let (closes_batch, own) = tables.traits[signature as usize];
+        let Signature { op, backend, .. } = &tables.stream.signatures[signature as usize];
+        let (transfer, gloo) = (op.is_transfer(), backend == "gloo");
+        tables.groups[group as usize].has_transfers |= transfer || entry.transfers > 0;
+        own_place = own_place.or(own.map(|own| (group, own)));
+        match (previous_id, entry.record_id) {
+            (None, Some(first)) => trace.limits.lacks_start |= first > 0,
+            // An only-active dump leaves out what finished.
+            (Some(previous), Some(id)) if id.wrapping_sub(previous) > 1 && !gloo => overtaken_before = calls.len(),
+            _ => {}
+        }
+        previous_id = entry.record_id;
+        // gloo counts transfers in `op_id` even where it keeps no entry for them.
+        trace.limits.blind_spots |= gloo && entry.op_id.is_some_and(|op_id| op_id > entry.seq);
+        if entry.created > 0 {
+            let (first, last) = trace.span.unwrap_or((entry.created, entry.created));
+            trace.span = Some((first.min(entry.created), last.max(entry.created)));
+        }
+        // gloo retires a call that failed just as it does one that finished.
+        let state = match (gloo, entry.completed, entry.retired) {
+            (true, _, true) => State::Issued,
+            (false, true, _) => State::Done,
+            _ => State::Pending,
+        };
+        let backend_seq = u32::try_from(entry.seq).unwrap_or(UNKNOWN);
+        if closes_batch {
+            let members = calls[batch_floor..].iter_mut().rev();
+            members.take_while(|call| call.group == group && call.state == State::Pending).for_each(|call| {
+                let sibling = call.seq == UNKNOWN || call.seq == backend_seq;
+                call.state = if sibling { state } else { call.state };
+            });
+            batch_floor = calls.len();
+        } else if transfer || calls.last().is_none_or(|last| (last.group, last.seq) != (group, backend_seq)) {
+            let seq = if transfer { UNKNOWN } else { backend_seq };
+            calls.push(Call { group, signature, site, seq, backend_seq: seq, step: UNKNOWN, state });
+            if depth == Depth::Tables {
+                trace.times.push(Timing { issued: entry.created, finished: entry.finished });
+            }
+        }
+        if state == State::Done {
+            overtaken_before = calls.len();
+        }
+    }
+    calls[..overtaken_before].iter_mut().filter(|call| call.state == State::Pending).for_each(|call| {
+        call.state = State::Overtaken;
+    });
+    if own_place.is_some() {
+        trace.limits.blind_spots = false;
+    }
+    trace.groups = with_members(tables.groups, declared);
+    trace.rank = own_place.and_then(|(group, own)| trace.groups[group as usize].members.get(own));
+    trace.stream = Arc::new(Stream { calls, ..tables.stream });
+    Ok(())
+}
+
+/// The groups that entries use, then those that are only declared.
+fn with_members(mut used: Vec<GroupView>, declared: &[GroupView]) -> Vec<GroupView> {
+    let mut unused: FxHashMap<&str, &GroupView> = declared.iter().map(|group| (group.name.as_str(), group)).collect();
+    for group in &mut used {
+        if let Some(declaration) = unused.remove(group.name.as_str()) {
+            group.members = declaration.members.clone();
+        }
+    }
+    used.extend(declared.iter().filter(|group| unused.contains_key(group.name.as_str())).cloned());
+    used
+}

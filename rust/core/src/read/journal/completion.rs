@@ -1,0 +1,42 @@
+//! Learns which of a journal's calls finished, from a Flight Recorder dump inside it.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::{Call, GroupView, Signature, State, Trace, known};
+
+/// `calls` are those issued before the dump was taken.
+pub fn apply(dump: &Trace, calls: &mut [Call], signatures: &[Signature], groups: &[GroupView]) {
+    let mut states = FxHashMap::default();
+    let mut finished: FxHashMap<_, u32> = FxHashMap::default();
+    let mut pending_transfers: FxHashMap<_, Vec<State>> = FxHashMap::default();
+    for call in dump.calls() {
+        let signature = dump.stream.signature(call);
+        let group = (dump.groups[call.group as usize].name.as_str(), signature.backend.as_str());
+        if signature.op.is_transfer() {
+            let pending = pending_transfers.entry((group, signature.op, signature.root)).or_default();
+            pending.extend(call.state.is_pending().then_some(call.state));
+        } else if call.state == State::Done {
+            finished.insert(group, call.seq);
+        } else {
+            states.insert((group, call.seq), call.state);
+        }
+    }
+    // A dump does not tell a group from an earlier one of the same name.
+    let latest: FxHashMap<&str, u32> = groups.iter().map(|group| group.name.as_str()).zip(0..).collect();
+    let last = calls.len().saturating_sub(1);
+    for (index, call) in calls.iter_mut().enumerate().rev().filter(|(_, call)| call.state == State::Issued) {
+        let (signature, view) = (&signatures[call.signature as usize], &groups[call.group as usize]);
+        let group = (view.name.as_str(), signature.backend.as_str());
+        if latest[group.0] != call.group {
+            continue;
+        }
+        if let Some(pending) = pending_transfers.get_mut(&(group, signature.op, signature.root)) {
+            // The very last call may be blocked before the backend took note of it.
+            let finished = signature.backend != "gloo" && index < last;
+            call.state = pending.pop().unwrap_or(if finished { State::Done } else { State::Issued });
+        } else if let Some(seq) = known(call.backend_seq) {
+            let done = finished.get(&group).is_some_and(|&latest| seq <= latest);
+            call.state = states.get(&(group, seq)).copied().unwrap_or(if done { State::Done } else { State::Issued });
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! Builds a trace from a journal's records.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde_json::{Map, Value};
+
+use super::completion;
+use crate::journal::{Definition, Fact, Record, SiteRecord};
+use crate::model::*;
+use crate::read::tree::Arena;
+use crate::read::{Depth, flight};
+
+const SIGINT: i32 = 2;
+/// A process that still makes progress this long after a signal has shrugged it off.
+const SURVIVED_MICROS: u64 = 60_000_000;
+
+/// How much had been recorded when the process was told to stop. What follows is clearing up, and no evidence.
+#[derive(Clone, Copy)]
+struct Stop {
+    at: u64,
+    signal: i32,
+    calls: usize,
+    events: usize,
+    progress: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct Replay {
+    pub trace: Trace,
+    pub latest_progress: u64,
+    depth: Depth,
+    story: Story,
+    started: Option<i64>,
+    latest: u64,
+    calls: Vec<Call>,
+    signatures: Interner<Signature>,
+    sites: Interner<Site>,
+    graphs: Interner<Graph>,
+    slots: [FxHashMap<u32, u32>; 3],
+    files: FxHashMap<u32, (Text, bool)>,
+    edges: FxHashMap<u32, u32>,
+    groups: FxHashMap<u32, u32>,
+    passes: FxHashMap<u32, usize>,
+    setup: Map<String, Value>,
+    /// Each dump since the last call, with the number of calls before it.
+    flights: Vec<(usize, Arc<[u8]>)>,
+    stop: Option<Stop>,
+    ended_at: Option<u64>,
+    lost_peers: bool,
+    continues: bool,
+}
+
+impl Replay {
+    pub fn new(depth: Depth) -> Self {
+        Self { depth, ..Self::default() }
+    }
+
+    /// `None` if the frame makes no sense.
+    pub fn frame(&mut self, mut payload: &[u8]) -> Option<()> {
+        self.continues = false;
+        while !payload.is_empty() {
+            let (record, rest) = postcard::take_from_bytes(payload).ok()?;
+            self.record(record)?;
+            payload = rest;
+        }
+        Some(())
+    }
+
+    fn record(&mut self, record: Record) -> Option<()> {
+        match record {
+            Record::Edge(id) => self.story.events.push(Event::Edge(*self.edges.get(&id)?)),
+            Record::Call { at, group, signature, site, seq, backend_seq } => {
+                let (group, step) = (*self.groups.get(&group)?, self.story.optimizer_steps);
+                let (signature, site) =
+                    (self.slot(Definition::Signature, signature)?, self.slot(Definition::Site, site)?);
+                self.progressed(at);
+                self.story.call_positions.push(self.story.events.len() as u32);
+                self.story.events.push(Event::Call(self.calls.len() as u32));
+                self.calls.push(Call { group, signature, site, seq, backend_seq, step, state: State::Issued });
+                self.lost_peers = false;
+                if self.depth == Depth::Tables {
+                    self.trace.times.push(Timing { issued: self.time(at), finished: 0 });
+                }
+            }
+            Record::Mark { at, kind, site, detail } => self.mark(at, kind, site, detail)?,
+            Record::Alive { at } => self.latest = at,
+            Record::Define { slot, kind, bytes } => {
+                let id = match kind {
+                    Definition::Signature => self.signatures.id(postcard::from_bytes(bytes).ok()?),
+                    Definition::Graph => self.graphs.id(postcard::from_bytes(bytes).ok()?),
+                    Definition::Site => self.sites.id(self.site(&postcard::from_bytes(bytes).ok()?)?),
+                };
+                self.slots[kind as usize].insert(slot, id);
+            }
+            Record::DefineFile { id, path, user, source } => {
+                let path = self.files.entry(id).or_insert_with(|| (path.into(), user)).0.clone();
+                if !source.is_empty() {
+                    self.story.sources.entry(path).or_insert_with(|| source.into());
+                }
+            }
+            Record::DefineEdge { id, file, from, to } if !self.edges.contains_key(&id) => {
+                self.story.edges.push(Edge { from: self.line(file, from)?, to });
+                self.edges.insert(id, self.story.edges.len() as u32 - 1);
+            }
+            Record::DefineGroup { id, name, description, backend, generation, members }
+                if !self.groups.contains_key(&id) =>
+            {
+                let (name, description, backend) = (name.into(), description.into(), backend.into());
+                self.groups.insert(id, self.trace.groups.len() as u32);
+                let (local_id, has_transfers) = (Some(id), false);
+                self.trace.groups.push(GroupView {
+                    name,
+                    description,
+                    members,
+                    generation,
+                    backend,
+                    local_id,
+                    has_transfers,
+                });
+            }
+            Record::DefineEdge { .. } | Record::DefineGroup { .. } => {}
+            Record::Muted { file, line } => self.story.muted.push(self.line(file, line)?),
+            Record::Exception { file, line, name, communication } => {
+                self.story.exceptions.push(Exception { at: self.line(file, line)?, name: name.into(), communication });
+                self.story.events.push(Event::Exception(self.story.exceptions.len() as u32 - 1));
+                self.lost_peers |= communication;
+            }
+            Record::Created { at, group } => {
+                self.progressed(at);
+                self.settle(group, State::Done, |call| call.seq == 0);
+            }
+            Record::Rejected { group, reason } => {
+                let index = self.settle(group, State::Rejected, |_| true);
+                self.story.rejections.extend(index.map(|index| (index as u32, reason.to_owned())));
+            }
+            Record::Pass { id, site, ordinal, dataset_length, sampler } => {
+                let (site, sampler) = (self.slot(Definition::Site, site)?, sampler.into());
+                self.passes.insert(id, self.story.passes.len());
+                self.story.passes.push(Pass { site, ordinal, dataset_length, sampler, ..Pass::default() });
+            }
+            Record::Samples { pass, indices } => self.pass(pass, |pass| {
+                pass.indices.extend(indices);
+                pass.batches += 1;
+            }),
+            Record::PassEnd { pass } => self.pass(pass, |pass| pass.finished = true),
+            Record::Snapshot { at, site, waiting } => {
+                if self.stop.is_none_or(|stop| stop.progress == self.latest_progress) {
+                    self.trace.snapshot = Some(Snapshot { stack: self.stack(site)?, waiting });
+                }
+                self.latest = at;
+            }
+            Record::Raised { at, name: "KeyboardInterrupt", .. } => self.signalled(at, SIGINT),
+            Record::Raised { at, site, name, message } => {
+                self.end(at, Ending::Raised { name: name.into(), message: message.into(), stack: self.stack(site)? });
+            }
+            Record::Signal { at, signal } => self.signalled(at, signal),
+            Record::Flight { bytes } => {
+                self.flights.retain(|&(calls, _)| calls == self.calls.len());
+                self.flights.push((self.calls.len(), bytes.into()));
+            }
+            Record::Fact { at, json } => self.fact(at, serde_json::from_str(json).ok()?)?,
+            Record::Progress { at, optimizer_steps, collectives } => {
+                let counters = |(local_id, enqueued)| Counters { local_id, enqueued, completed: 0 };
+                self.trace.counters = collectives.into_iter().map(counters).collect();
+                (self.latest_progress, self.story.optimizer_steps) = (at, optimizer_steps);
+            }
+            Record::Continues => self.continues = true,
+        }
+        Some(())
+    }
+
+    fn mark(&mut self, at: u64, kind: MarkKind, site: u32, detail: u64) -> Option<()> {
+        let site = self.slot(Definition::Site, site)?;
+        let detail =
+            if kind == MarkKind::Backward { self.slot(Definition::Graph, detail as u32)?.into() } else { detail };
+        self.progressed(at);
+        self.story.events.push(Event::Mark(self.story.marks.len() as u32));
+        self.story.marks.push(Mark { kind, site, detail, step: self.story.optimizer_steps });
+        self.story.optimizer_steps = self.story.optimizer_steps.saturating_add((kind == MarkKind::Step).into());
+        Some(())
+    }
+
+    fn fact(&mut self, at: u64, fact: Fact) -> Option<()> {
+        self.latest = self.latest.max(at);
+        let time = self.time(at);
+        match fact {
+            Fact::Process { identity, started_ns } => {
+                (self.trace.identity, self.started) = (identity, Some(started_ns))
+            }
+            Fact::Joined { rank, world_size, rendezvous } => {
+                let (rank, highest) = (plausible_rank(rank)?, plausible_rank(world_size.checked_sub(1)?)?);
+                (self.trace.rank, self.trace.world_size) = (Some(rank), Some(highest + 1));
+                self.trace.identity.rendezvous = rendezvous;
+            }
+            Fact::Setup { values } => self.setup.extend(values),
+            Fact::Checksums(checksums) => self.story.checksums.push(checksums),
+            Fact::Exited { .. } if self.lost_peers => self.end(at, Ending::TimedOut),
+            Fact::Exited { failed } => self.end(at, Ending::Exited { failed }),
+            Fact::Launch { request } => self.launch().request = request,
+            Fact::Stall(stall) => self.launch().stalls.push(Stall { at: time, ..stall }),
+            Fact::Resumed { seconds } => self.launch().stalls.last_mut().into_iter().for_each(|stall| {
+                (stall.seconds, stall.ended) = (seconds, true);
+            }),
+            Fact::Killing => self.launch().killed_at = Some(time),
+            Fact::Interrupted => drop(self.launch().interrupted_at.get_or_insert(time)),
+            Fact::JobEnded { status } => self.launch().job_status = Some(status),
+            Fact::Unknown => {}
+        }
+        Some(())
+    }
+
+    fn launch(&mut self) -> &mut Launch {
+        let id = &self.trace.identity.launch;
+        self.trace.launch.get_or_insert_with(|| Box::new(Launch { id: id.clone(), ..Launch::default() }))
+    }
+
+    fn progressed(&mut self, at: u64) {
+        (self.latest_progress, self.latest) = (at, at);
+        self.stop.take_if(|stop| at.saturating_sub(stop.at) > SURVIVED_MICROS);
+        if self.stop.is_none() {
+            self.trace.snapshot = None;
+        }
+    }
+
+    fn signalled(&mut self, at: u64, signal: i32) {
+        let (calls, events) = (self.calls.len(), self.story.events.len());
+        self.stop.get_or_insert(Stop { at, signal, calls, events, progress: self.latest_progress });
+        self.latest = at;
+    }
+
+    /// The first ending stands: an error is followed by an exit, and a signal by whatever its handler does.
+    fn end(&mut self, at: u64, ending: Ending) {
+        if self.stop.is_none() && self.trace.ending.is_none() {
+            (self.trace.ending, self.ended_at) = (Some(ending), Some(at));
+        }
+        self.latest = at;
+    }
+
+    /// Gives a state to the latest call of a group, which is never far back.
+    fn settle(&mut self, group: u32, state: State, fits: fn(&Call) -> bool) -> Option<usize> {
+        let group = *self.groups.get(&group)?;
+        let mut recent = self.calls.iter_mut().enumerate().rev().take(1024);
+        let (index, call) = recent.find(|(_, call)| call.group == group && fits(call))?;
+        call.state = state;
+        Some(index)
+    }
+
+    /// A pass that began in a dropped lap is not known, and its samples say nothing.
+    fn pass(&mut self, id: u32, update: impl FnOnce(&mut Pass)) {
+        self.passes.get(&id).map(|&index| &mut self.story.passes[index]).map(update);
+    }
+
+    fn slot(&self, kind: Definition, slot: u32) -> Option<u32> {
+        self.slots[kind as usize].get(&slot).copied()
+    }
+
+    fn stack(&self, site: u32) -> Option<Vec<Frame>> {
+        Some(self.sites.values[self.slot(Definition::Site, site)? as usize].stack.clone())
+    }
+
+    fn line(&self, file: u32, line: u32) -> Option<Line> {
+        Some(Line { file: self.files.get(&file)?.0.clone(), line })
+    }
+
+    fn site(&self, record: &SiteRecord) -> Option<Site> {
+        let frame = |&(file, line, function): &(u32, u32, &str)| {
+            let (file, user) = self.files.get(&file)?.clone();
+            Some(Frame { file, line, function: function.into(), user })
+        };
+        let key = record.key.and_then(|(file, line, variable, value)| {
+            Some(LoopKey { file: self.line(file, line)?.file, line, variable: variable.into(), value: value.into() })
+        });
+        Some(Site {
+            stack: record.stack.iter().map(frame).collect::<Option<_>>()?,
+            purpose: record.purpose.into(),
+            module: record.module.into(),
+            autograd_node: record.autograd_node.into(),
+            key,
+        })
+    }
+
+    fn time(&self, at: u64) -> i64 {
+        self.started.unwrap_or(0).saturating_add((at as i64).saturating_mul(1000))
+    }
+
+    /// `None` if the journal does not even say which process wrote it.
+    pub fn finish(mut self, whole: bool) -> Option<Trace> {
+        let started = self.started?;
+        self.trace.span = Some((started, self.time(self.latest)));
+        self.trace.limits.cut = !whole || self.continues;
+        for (count, bytes) in &self.flights {
+            if let Ok(Some(dump)) = flight::parse(bytes, &mut Arena::default(), Depth::Verdict) {
+                completion::apply(&dump, &mut self.calls[..*count], &self.signatures.values, &self.trace.groups);
+            }
+        }
+        if let Some(stop) = self.stop.filter(|_| self.trace.ending.is_none()) {
+            (self.latest_progress, self.latest, self.ended_at) = (stop.progress, stop.at, Some(stop.at));
+            self.trace.ending = Some(Ending::Signalled { signal: stop.signal });
+            self.calls.truncate(stop.calls);
+            self.trace.times.truncate(stop.calls);
+            self.story.call_positions.truncate(stop.calls);
+            self.story.events.truncate(stop.events);
+            self.story.rejections.retain(|&(call, _)| (call as usize) < stop.calls);
+        }
+        self.story.last_progress = self.time(self.latest_progress);
+        self.story.last_seen = self.time(self.ended_at.unwrap_or(self.latest));
+        self.story.ended_at = self.ended_at.map(|at| self.time(at));
+        self.story.setup = serde_json::from_value(Value::Object(self.setup)).unwrap_or_default();
+        self.story.graphs = self.graphs.values;
+        let stream = Stream { calls: self.calls, signatures: self.signatures.values, sites: self.sites.values };
+        Some(Trace { stream: Arc::new(stream), story: Some(Box::new(self.story)), ..self.trace })
+    }
+}

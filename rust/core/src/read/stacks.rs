@@ -1,0 +1,40 @@
+//! The side file in which faulthandler writes a recorded process's stacks when Python itself cannot.
+
+use std::io::Read;
+
+use super::{Depth, Format, Parsed, unpack};
+use crate::model::{Ending, Frame, Snapshot, Source, Trace};
+
+pub const FORMAT: Format = Format { recognises: |head| head.starts_with(OPENING.as_bytes()), read };
+/// Followed by the token of the process.
+const OPENING: &str = "tracediff stacks ";
+
+fn read(input: &mut dyn Read, _: Depth) -> Parsed {
+    let mut bytes = Vec::new();
+    unpack::read_all(input, 16 << 20, &mut bytes)?;
+    let text = String::from_utf8_lossy(&bytes);
+    let mut trace = Trace { source: Source::Stacks, ..Trace::default() };
+    let mut stack = Vec::new();
+    for line in text.lines().map(str::trim) {
+        if let Some(token) = line.strip_prefix(OPENING) {
+            trace.identity.token = token.into();
+        } else if let Some(reason) = line.strip_prefix("Fatal Python error: ") {
+            trace.ending = Some(Ending::Crashed { reason: reason.into() });
+        } else if line.ends_with("(most recent call first):") {
+            // The main thread comes last.
+            stack.clear();
+        } else {
+            stack.extend(frame(line));
+        }
+    }
+    let waiting = stack.first().is_some_and(|frame: &Frame| frame.file.contains("torch/distributed/"));
+    trace.snapshot = (!stack.is_empty()).then_some(Snapshot { stack, waiting });
+    Ok(vec![trace])
+}
+
+/// `File "train.py", line 12 in main`
+fn frame(line: &str) -> Option<Frame> {
+    let (file, rest) = line.strip_prefix("File \"")?.rsplit_once("\", line ")?;
+    let (number, function) = rest.split_once(" in ")?;
+    Some(Frame::guessed(file, number.parse().ok()?, function))
+}

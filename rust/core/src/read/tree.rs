@@ -1,0 +1,211 @@
+//! Plain data from a pickle or from JSON, held so that a value which is referred to twice is stored once.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+
+/// Bounds memory whatever a file claims. A dump of 2,000 entries holds about 120,000 values.
+pub const MAX_VALUES: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value {
+    Null,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    /// Start and length in the tree's text.
+    Text(u32, u32),
+    List(u32),
+    /// Keys and values alternate.
+    Dict(u32),
+}
+
+#[derive(Clone, Copy, Default)]
+struct Extent {
+    start: u32,
+    len: u32,
+    capacity: u32,
+}
+
+/// The storage of a tree. Reusing it from file to file saves faulting in fresh memory each time.
+#[derive(Default)]
+pub struct Arena {
+    items: Vec<Value>,
+    containers: Vec<Extent>,
+}
+
+impl Arena {
+    pub fn clear(&mut self) {
+        self.items.clear();
+        self.containers.clear();
+    }
+
+    #[inline]
+    pub fn container(&mut self) -> u32 {
+        self.containers.push(Extent::default());
+        self.containers.len() as u32 - 1
+    }
+
+    #[inline]
+    pub fn extend(&mut self, id: u32, values: &[Value]) {
+        let extent = &mut self.containers[id as usize];
+        let (start, len) = (extent.start as usize, extent.len as usize);
+        extent.len += values.len() as u32;
+        if extent.len <= extent.capacity {
+            return self.items[start + len..][..values.len()].copy_from_slice(values);
+        }
+        (extent.start, extent.capacity) = (self.items.len() as u32, extent.len.max(2 * extent.capacity));
+        if len > 0 {
+            self.items.extend_from_within(start..start + len);
+        }
+        self.items.extend_from_slice(values);
+        self.items.resize((extent.start + extent.capacity) as usize, Value::Null);
+    }
+
+    pub fn size(&self) -> usize {
+        self.items.len() + self.containers.len()
+    }
+}
+
+pub struct Tree<'a> {
+    pub text: Cow<'a, [u8]>,
+    pub arena: &'a Arena,
+    pub root: Value,
+}
+
+impl<'a> Tree<'a> {
+    pub fn from_json(json: &[u8], arena: &'a mut Arena) -> Result<Self, String> {
+        let mut text = Vec::new();
+        let root = Builder { text: &mut text, arena }.deserialize(&mut serde_json::Deserializer::from_slice(json));
+        let describe = |error: serde_json::Error| match error.is_eof() {
+            true => "is cut short".to_owned(),
+            false => format!("is not valid JSON: {error}"),
+        };
+        Ok(Self { root: root.map_err(describe)?, text: text.into(), arena })
+    }
+
+    #[inline]
+    fn contents(&self, id: u32) -> &[Value] {
+        let extent = self.arena.containers[id as usize];
+        &self.arena.items[extent.start as usize..][..extent.len as usize]
+    }
+
+    /// Empty for anything but a list; the other accessors are as forgiving.
+    #[inline]
+    pub fn list(&self, value: Value) -> &[Value] {
+        if let Value::List(id) = value { self.contents(id) } else { &[] }
+    }
+
+    #[inline]
+    pub fn raw_pairs(&self, value: Value) -> impl Iterator<Item = (Value, Value)> {
+        let items = if let Value::Dict(id) = value { self.contents(id) } else { &[] };
+        items.chunks_exact(2).map(|pair| (pair[0], pair[1]))
+    }
+
+    #[inline]
+    pub fn pairs(&self, value: Value) -> impl Iterator<Item = (&[u8], Value)> {
+        self.raw_pairs(value).map(|(key, value)| (self.bytes(key), value))
+    }
+
+    /// Looks only so far: the dicts that are read by key are small, and a crafted one must not cost more.
+    pub fn get(&self, dict: Value, key: &str) -> Value {
+        self.pairs(dict).take(64).find(|(name, _)| *name == key.as_bytes()).map_or(Value::Null, |(_, value)| value)
+    }
+
+    #[inline]
+    pub fn bytes(&self, value: Value) -> &[u8] {
+        if let Value::Text(start, len) = value { &self.text[start as usize..][..len as usize] } else { &[] }
+    }
+
+    /// A name or a path, cut to a length that no real one has.
+    pub fn name(&self, value: Value) -> Cow<'_, str> {
+        let bytes = self.bytes(value);
+        String::from_utf8_lossy(&bytes[..bytes.len().min(1024)])
+    }
+
+    /// JSON dumps write some numbers as text.
+    #[inline]
+    pub fn int(&self, value: Value) -> Option<i64> {
+        match value {
+            Value::Int(number) => Some(number),
+            Value::Float(number) => Some(number as i64),
+            Value::Text(..) => self.name(value).parse().ok(),
+            _ => None,
+        }
+    }
+}
+
+struct Builder<'b> {
+    text: &'b mut Vec<u8>,
+    arena: &'b mut Arena,
+}
+
+impl Builder<'_> {
+    fn inner(&mut self) -> Builder<'_> {
+        Builder { text: self.text, arena: self.arena }
+    }
+
+    fn add<E: Error>(&mut self, id: u32, values: &[Value]) -> Result<(), E> {
+        self.arena.extend(id, values);
+        if self.arena.size() > MAX_VALUES { Err(E::custom("too many values")) } else { Ok(()) }
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Builder<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Builder<'_> {
+    type Value = Value;
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(Value::Bool(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(Value::Int(value))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(Value::Int(value as i64))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(Value::Float(value))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        self.text.extend_from_slice(value.as_bytes());
+        Ok(Value::Text((self.text.len() - value.len()) as u32, value.len() as u32))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Value, A::Error> {
+        let id = self.arena.container();
+        while let Some(item) = items.next_element_seed(self.inner())? {
+            self.add(id, &[item])?;
+        }
+        Ok(Value::List(id))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut pairs: A) -> Result<Value, A::Error> {
+        let id = self.arena.container();
+        while let Some(key) = pairs.next_key_seed(self.inner())? {
+            let value = pairs.next_value_seed(self.inner())?;
+            self.add(id, &[key, value])?;
+        }
+        Ok(Value::Dict(id))
+    }
+}

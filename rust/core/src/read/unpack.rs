@@ -1,0 +1,190 @@
+//! Opens compressed files and archives, in memory and within limits, and hands what is inside to its format.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, Cursor, Read, Seek};
+use std::path::Path;
+use std::rc::Rc;
+
+use flate2::read::MultiGzDecoder;
+
+use super::{Depth, FORMATS, Harvest, Progress, StreamPool};
+
+pub const HEAD: usize = 64 << 10;
+/// Layers of compression and archives around one file.
+const MAX_NESTING: u32 = 8;
+/// Past `FREE_EXPANSION` bytes, unpacked data may be this many times the bytes read from disk.
+const MAX_RATIO: u64 = 300;
+const FREE_EXPANSION: u64 = 128 << 20;
+/// A zip needs random access, so one inside another layer is held in memory.
+const MAX_INNER_ZIP: u64 = 256 << 20;
+
+/// Reads all of a file that has to be in memory whole. A stream that ends early gives what it had, and says so.
+pub fn read_all(input: &mut dyn Read, limit: u64, bytes: &mut Vec<u8>) -> Result<Ended, String> {
+    let ended = match input.take(limit + 1).read_to_end(bytes) {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ended::Early,
+        other => other.map(|_| Ended::Whole).map_err(|error| error.to_string())?,
+    };
+    if bytes.len() as u64 > limit { Err(format!("is over the limit of {} MB", limit >> 20)) } else { Ok(ended) }
+}
+
+#[derive(PartialEq, Eq)]
+pub enum Ended {
+    Whole,
+    Early,
+}
+
+#[derive(Default)]
+struct Tally {
+    from_disk: Cell<u64>,
+    unpacked: Cell<u64>,
+}
+
+/// Counts what passes, and fails once the file has expanded too far or the user has interrupted.
+struct Metered<'a, R> {
+    inner: R,
+    on_disk: bool,
+    tally: Rc<Tally>,
+    progress: &'a Progress,
+}
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Tally { from_disk, unpacked } = &*self.tally;
+        if self.progress.is_cancelled() {
+            return Err(io::Error::other("interrupted"));
+        }
+        if unpacked.get() > FREE_EXPANSION + MAX_RATIO * from_disk.get() {
+            return Err(io::Error::other(format!(
+                "unpacks to over {MAX_RATIO} times its size; if it is real, unpack it yourself"
+            )));
+        }
+        let count = self.inner.read(buffer)?;
+        let counter = if self.on_disk { from_disk } else { unpacked };
+        counter.set(counter.get() + count as u64);
+        Ok(count)
+    }
+}
+
+impl<R: Seek> Seek for Metered<'_, R> {
+    fn seek(&mut self, position: io::SeekFrom) -> io::Result<u64> {
+        self.inner.seek(position)
+    }
+}
+
+/// The reading of one file on disk, with all that is packed in it.
+pub struct Reading<'a> {
+    pub harvest: Harvest,
+    depth: Depth,
+    progress: &'a Progress,
+    pool: &'a StreamPool,
+    tally: Rc<Tally>,
+}
+
+impl<'a> Reading<'a> {
+    pub fn new(depth: Depth, progress: &'a Progress, pool: &'a StreamPool) -> Self {
+        Self { harvest: Harvest::default(), depth, progress, pool, tally: Rc::default() }
+    }
+
+    fn metered<R>(&self, inner: R, on_disk: bool) -> Metered<'a, R> {
+        Metered { inner, on_disk, tally: self.tally.clone(), progress: self.progress }
+    }
+
+    pub fn file(&mut self, path: &Path, name: &str) {
+        let outcome = File::open(path).and_then(|mut file| {
+            let mut magic = Vec::new();
+            (&file).take(4).read_to_end(&mut magic)?;
+            file.rewind()?;
+            let mut file = self.metered(file, true);
+            if is_zip(&magic) { self.zip(name, file, 0) } else { self.unpack(name, &mut file, 0) }
+        });
+        self.note(name, outcome);
+    }
+
+    pub fn contents(&mut self, name: &str, input: &mut dyn Read, nesting: u32) {
+        let outcome = self.unpack(name, input, nesting);
+        self.note(name, outcome);
+    }
+
+    fn note(&mut self, name: &str, outcome: io::Result<()>) {
+        if let Err(error) = outcome {
+            let early = error.kind() == io::ErrorKind::UnexpectedEof;
+            self.harvest
+                .problems
+                .push((name.to_owned(), if early { "is cut short".into() } else { error.to_string() }));
+        }
+    }
+
+    fn unpack(&mut self, name: &str, input: &mut dyn Read, nesting: u32) -> io::Result<()> {
+        if nesting > MAX_NESTING {
+            return Err(io::Error::other(format!("is packed more than {MAX_NESTING} layers deep")));
+        }
+        let mut head = Vec::with_capacity(HEAD);
+        let head_read = input.take(HEAD as u64).read_to_end(&mut head);
+        let mut whole = head.as_slice().chain(input);
+        if head.starts_with(&[0x1f, 0x8b]) {
+            self.unpack(name, &mut self.metered(MultiGzDecoder::new(whole), false), nesting + 1)
+        } else if head.starts_with(&[0x28, 0xb5, 0x2f, 0xfd]) {
+            self.unpack(name, &mut self.metered(zstd::Decoder::new(whole)?, false), nesting + 1)
+        } else if is_zip(&head) {
+            if is_checkpoint(&head) {
+                return Ok(());
+            }
+            let mut bytes = Vec::new();
+            read_all(&mut whole, MAX_INNER_ZIP, &mut bytes).map_err(io::Error::other)?;
+            self.zip(name, Cursor::new(bytes), nesting)
+        } else if head.get(257..262) == Some(b"ustar") {
+            self.tar(name, &mut whole, nesting)
+        } else if let Some(format) = FORMATS.iter().find(|format| (format.recognises)(&head)) {
+            let traces = (format.read)(&mut whole, self.depth).map_err(io::Error::other)?;
+            if traces.is_empty() {
+                self.harvest.skipped.push((name.to_owned(), false));
+            }
+            for mut trace in traces {
+                trace.files = vec![name.to_owned()];
+                trace.gaps.iter_mut().for_each(|gap| *gap = format!("{name} {gap}"));
+                self.pool.share(&mut trace.stream);
+                self.harvest.traces.push(trace);
+            }
+            Ok(())
+        } else {
+            head_read?;
+            self.harvest.skipped.push((name.to_owned(), head.is_empty()));
+            Ok(())
+        }
+    }
+
+    /// Nothing is written to disk, so a member's path is only ever a label.
+    fn tar(&mut self, name: &str, input: &mut dyn Read, nesting: u32) -> io::Result<()> {
+        for entry in tar::Archive::new(input).entries()? {
+            let mut entry = entry?;
+            if entry.header().entry_type().is_file() {
+                let member = format!("{name}/{}", String::from_utf8_lossy(&entry.path_bytes()));
+                self.contents(&member, &mut entry, nesting + 1);
+            }
+        }
+        Ok(())
+    }
+
+    fn zip(&mut self, name: &str, input: impl Read + Seek, nesting: u32) -> io::Result<()> {
+        let mut archive =
+            zip::ZipArchive::new(input).map_err(|error| io::Error::other(format!("is no whole zip: {error}")))?;
+        for index in 0..archive.len() {
+            let entry = archive.by_index(index)?;
+            let member = format!("{name}/{}", String::from_utf8_lossy(entry.name_raw()));
+            if entry.is_file() && !member.contains("/__MACOSX/") {
+                self.contents(&member, &mut self.metered(entry, false), nesting + 1);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_zip(head: &[u8]) -> bool {
+    head.starts_with(b"PK\x03\x04")
+}
+
+/// `torch.save` writes zips, often huge, that open with this member.
+fn is_checkpoint(head: &[u8]) -> bool {
+    super::contains(&head[..head.len().min(256)], "/data.pkl")
+}

@@ -1,0 +1,78 @@
+//! Which samples the ranks read in each pass over a data loader.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::diagnose::Case;
+use crate::model::{Line, Pass, Rank};
+
+/// One pass, over all ranks.
+#[derive(Serialize)]
+pub struct JointPass {
+    pub place: Option<Line>,
+    pub ordinal: u32,
+    pub sampler: String,
+    pub dataset_length: Option<u64>,
+    /// Each rank with its batches and, where the dataset has indices, its samples.
+    pub samples: Vec<(Rank, u32, Option<u64>)>,
+    /// Only for a pass that every rank of the job finished.
+    pub tally: Option<Tally>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Tally {
+    /// Reads beyond the first of a sample.
+    pub repeated: u64,
+    pub dropped: u64,
+    pub read_by_all: u64,
+}
+
+/// Passes are the same if they begin at the same line for the same time, over datasets of one length.
+pub fn passes(case: &Case) -> Vec<JointPass> {
+    type Key = (Option<Line>, Option<u64>, u32);
+    let mut joint: BTreeMap<Key, (usize, Vec<(Rank, &Pass)>)> = BTreeMap::new();
+    for (who, trace) in case.job.traces.iter().enumerate() {
+        for (order, pass) in trace.story.iter().flat_map(|story| &story.passes).enumerate() {
+            let frame = trace.stream.sites[pass.site as usize].user_frame();
+            let place = frame.map(|frame| Line { file: frame.file.clone(), line: frame.line });
+            joint
+                .entry((place, pass.dataset_length, pass.ordinal))
+                .or_insert((order, Vec::new()))
+                .1
+                .push((case.job.rank(who), pass));
+        }
+    }
+    let mut joint: Vec<_> = joint.into_iter().collect();
+    joint.sort_by_key(|(_, (order, _))| *order);
+    let describe = |((place, dataset_length, ordinal), (_, parts)): (Key, (usize, Vec<(Rank, &Pass)>))| {
+        let indexed = parts.iter().any(|(_, pass)| !pass.indices.is_empty());
+        let whole = indexed && parts.iter().all(|(_, pass)| pass.finished) && case.job.missing_ranks().is_empty();
+        JointPass {
+            place,
+            ordinal,
+            sampler: parts[0].1.sampler.clone(),
+            dataset_length,
+            samples: parts
+                .iter()
+                .map(|(rank, pass)| (*rank, pass.batches, indexed.then_some(pass.indices.len() as u64)))
+                .collect(),
+            tally: dataset_length.filter(|_| whole).map(|length| tally(&parts, length)),
+        }
+    };
+    joint.into_iter().map(describe).collect()
+}
+
+fn tally(parts: &[(Rank, &Pass)], length: u64) -> Tally {
+    let mut reads: Vec<(u64, Rank)> =
+        parts.iter().flat_map(|(rank, pass)| pass.indices.iter().map(|&index| (index, *rank))).collect();
+    reads.sort_unstable();
+    let samples = || reads.chunk_by(|a, b| a.0 == b.0);
+    let distinct = samples().count() as u64;
+    let by_all = samples().filter(|same| parts.len() > 1 && same.chunk_by(|a, b| a == b).count() == parts.len());
+    Tally {
+        repeated: reads.len() as u64 - distinct,
+        dropped: length.saturating_sub(distinct),
+        read_by_all: by_all.count() as u64,
+    }
+}
