@@ -1,13 +1,13 @@
 """Names the rank, the collective and the line behind a hung or diverging distributed PyTorch job.
 
-    import tracediff
+import tracediff
 
-    with tracediff.record("traces/run"):    # or: tracediff run -- torchrun ... train.py
-        train()
+with tracediff.record("traces/run"):    # or: tracediff run -- torchrun ... train.py
+    train()
 
-    report = tracediff.analyze("traces/run")
-    print(report)
-    report.first_divergence, report.collectives
+report = tracediff.analyze("traces/run")
+print(report)
+report.first_divergence, report.collectives
 """
 
 import importlib

@@ -40,7 +40,9 @@ class ExamplesFirst(click.Command):
 
 
 paths_argument = click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-expect_ranks_option = click.option("--expect-ranks", type=COUNT, metavar="N", help="How many ranks the job should have.")
+expect_ranks_option = click.option(
+    "--expect-ranks", type=COUNT, metavar="N", help="How many ranks the job should have."
+)
 strict_option = click.option("--strict", is_flag=True, help="Count a warning as a fault.")
 run_option = click.option("--run", metavar="ID", help="Which of several runs to take, instead of the newest.")
 

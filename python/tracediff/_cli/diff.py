@@ -28,7 +28,10 @@ def diff(before: str, after: str, format_name: str, **options: Any) -> None:
     if format_name == "json":
         sys.stdout.write(json.dumps({"schema_version": 1, "changes": [vars(change) for change in changes]}) + "\n")
     elif changes:
-        rows = [[c.phase, c.change, c.text, words.ranks(c.ranks), f"{c.file}:{c.line}" if c.file else "", c.code or ""] for c in changes]
+        rows = [
+            [c.phase, c.change, c.text, words.ranks(c.ranks), f"{c.file}:{c.line}" if c.file else "", c.code or ""]
+            for c in changes
+        ]
         lines = zip(terminal.columns(rows, indent=""), changes, strict=True)
         terminal.write([[(line, _STYLES[change.change])] for line, change in lines], sys.stdout)
     else:

@@ -15,16 +15,38 @@ _POSITIVE = click.FloatRange(0, 1e9, min_open=True)
 
 
 @click.command(cls=common.ExamplesFirst, context_settings={"allow_interspersed_args": False, "show_default": True})
-@click.option("-o", "--output", "folder", default="tracediff-runs", metavar="DIR", help="Each run gets a new folder here.")
-@click.option("--stall-after", type=_POSITIVE, default=DEFAULT_STALL_AFTER, metavar="SECONDS", help="Report after this long without progress.")
+@click.option(
+    "-o", "--output", "folder", default="tracediff-runs", metavar="DIR", help="Each run gets a new folder here."
+)
+@click.option(
+    "--stall-after",
+    type=_POSITIVE,
+    default=DEFAULT_STALL_AFTER,
+    metavar="SECONDS",
+    help="Report after this long without progress.",
+)
 @click.option("--on-stall", type=click.Choice(["report", "kill"]), default="report", help="What to do at a stall.")
 @click.option("--detail", type=click.Choice(DETAILS), default="autograd", help="How much to record.")
 @common.expect_ranks_option
 @click.option("--run-id", default="", metavar="ID", help="Name the run; give every node the same name.")
 @click.option("--no-source", is_flag=True, help="Keep your source code out of the recording.")
-@click.option("--checksum-every", type=click.IntRange(0), default=0, metavar="STEPS", help="Check that DDP's replicas agree.")
-@click.option("--journal-megabytes", type=_POSITIVE, default=DEFAULT_JOURNAL_MEGABYTES, metavar="N", help="The most that a rank's journal takes on disk.")
-@click.option("--user-package", "user_packages", multiple=True, metavar="NAME", help="Treat this installed package as your own code.")
+@click.option(
+    "--checksum-every", type=click.IntRange(0), default=0, metavar="STEPS", help="Check that DDP's replicas agree."
+)
+@click.option(
+    "--journal-megabytes",
+    type=_POSITIVE,
+    default=DEFAULT_JOURNAL_MEGABYTES,
+    metavar="N",
+    help="The most that a rank's journal takes on disk.",
+)
+@click.option(
+    "--user-package",
+    "user_packages",
+    multiple=True,
+    metavar="NAME",
+    help="Treat this installed package as your own code.",
+)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], on_stall: str, expect_ranks: int | None, no_source: bool, **options: Any) -> None:
     """tracediff run -- torchrun --nproc-per-node 4 train.py

@@ -46,7 +46,11 @@ class Monitor:
         if self.quiet_seconds >= self._stall_after and now >= self._next_glance:
             self._stalled = self._is_stall(self._timed_glance(), now)
             return Event.STALL if self._stalled else None
-        if not self._mismatched and progress != self._glanced_at and (now >= self._next_glance or self.quiet_seconds >= 2):
+        if (
+            not self._mismatched
+            and progress != self._glanced_at
+            and (now >= self._next_glance or self.quiet_seconds >= 2)
+        ):
             self._glanced_at = progress
             self._mismatched = self._timed_glance()["mismatch"]
             return Event.MISMATCH if self._mismatched else None
@@ -69,7 +73,9 @@ class Monitor:
         live = {process.pid for process in self._tree.alive()}
         running = [process for process in processes if process["pid"] in live and not process["ended"]]
         if glance["starting"]:
-            on_other_nodes = any(process["local_world_size"] not in (None, glance["world_size"]) for process in processes)
+            on_other_nodes = any(
+                process["local_world_size"] not in (None, glance["world_size"]) for process in processes
+            )
             unrecorded = len(processes) < glance["world_size"]
             pids = {process["pid"] for process in processes}
             may_still_come = any(not process["joined"] for process in running) or (

@@ -117,7 +117,9 @@ class Supervisor:
 
     def _collect_stacks(self, monitor: Monitor) -> None:
         """Ranks record their own stacks, unless C code holds the GIL; then only a signal gets them."""
-        silent = [process for process in monitor.glance()["processes"] if not process["answered"] and not process["ended"]]
+        silent = [
+            process for process in monitor.glance()["processes"] if not process["answered"] and not process["ended"]
+        ]
         for process in silent:
             if process["stack_signal"] is not None:
                 self._tree.send(process["pid"], process["stack_signal"])

@@ -113,8 +113,8 @@ ENTRIES = (
     Entry(
         "shape-mismatch",
         "Members passed tensors of different shapes",
-        "gloo aborts the rank with the smaller tensor, which may be an innocent one; NCCL hangs or corrupts data. A flat "
-        "view of the same elements is no mismatch.",
+        "gloo aborts the rank with the smaller tensor, which may be an innocent one; NCCL hangs or corrupts data. A "
+        "flat view of the same elements is no mismatch.",
         (
             Remedy(
                 "pad to one shape on all ranks first; agree on it with `dist.all_reduce(size, op=dist.ReduceOp.MAX)`",
@@ -188,7 +188,8 @@ ENTRIES = (
     Entry(
         "split-mismatch",
         "What one rank sends in an all-to-all is not what its peer expects",
-        "One such pair does not show which end is wrong, so both are suspects; a rank that is in several is the culprit.",
+        "One such pair does not show which end is wrong, so both are suspects; a rank that is in several is the "
+        "culprit.",
         (
             Remedy(
                 "exchange the counts that you will really send, after any capping or dropping, and receive by those",
@@ -198,7 +199,8 @@ ENTRIES = (
                 -dist.all_to_all_single(expect, send)
                  send = send.clamp(max=4)
                 +dist.all_to_all_single(expect, send)
-                 dist.all_to_all_single(torch.empty(expect.sum()), torch.ones(send.sum()), expect.tolist(), send.tolist())
+                 received, sent = torch.empty(expect.sum()), torch.ones(send.sum())
+                 dist.all_to_all_single(received, sent, expect.tolist(), send.tolist())
                 """,
             ),
         ),
@@ -212,7 +214,8 @@ ENTRIES = (
     Entry(
         "key-order",
         "Ranks ran one loop of collectives over the same keys in different orders",
-        "The calls match in every way, so nothing fails, but each sums one key's value with another's. This is a warning.",
+        "The calls match in every way, so nothing fails, but each sums one key's value with another's. This is a "
+        "warning.",
         (
             Remedy(
                 "loop over `sorted(...)`: a dict keeps the order in which this rank filled it, and a set has none",
@@ -298,8 +301,8 @@ ENTRIES = (
     Entry(
         "group-mismatch",
         "Ranks made different groups at the same turn",
-        "torch names groups by counting calls of `new_group`, so ranks that count differently look for each other under "
-        "different names. It is reported only where a rank is held up by such a group.",
+        "torch names groups by counting calls of `new_group`, so ranks that count differently look for each other "
+        "under different names. It is reported only where a rank is held up by such a group.",
         (
             Remedy(
                 "call `new_group` for every group on every rank, members or not, in the same order",

@@ -6,10 +6,12 @@ ENTRIES = (
     Entry(
         "waits-for-unseen",
         "The ranks that left a record wait for ones that did not",
-        "A missing file is a gap in the evidence, so those ranks are suspects and the verdict is inconclusive. A timeout "
-        "in a log is still an error.",
+        "A missing file is a gap in the evidence, so those ranks are suspects and the verdict is inconclusive. A "
+        "timeout in a log is still an error.",
         (
-            Remedy("add the files of the other nodes and analyse them together; if a rank wrote none, read its own log"),
+            Remedy(
+                "add the files of the other nodes and analyse them together; if a rank wrote none, read its own log"
+            ),
             Remedy(
                 "a silent rank may be the cause, or may have been stopped before it could print: read its own output, "
                 "and next time set TORCH_FR_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1, or record with "

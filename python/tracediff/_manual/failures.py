@@ -7,7 +7,8 @@ ENTRIES = (
     Entry(
         "rank-raised",
         "A rank raised an exception",
-        "The timeouts and connection errors of its peers are only the echo. Where all ranks fail alike, none is blamed.",
+        "The timeouts and connection errors of its peers are only the echo. Where all ranks fail alike, none is "
+        "blamed.",
         (
             Remedy(
                 "fix this error; any timeout or connection error on other ranks only follows from it",
@@ -29,8 +30,8 @@ ENTRIES = (
                 when="DDP finds that the models differ",
             ),
             Remedy(
-                "some parameters get no gradient: freeze them with `requires_grad_(False)` before wrapping the model, or "
-                "turn on `find_unused_parameters`",
+                "some parameters get no gradient: freeze them with `requires_grad_(False)` before wrapping the model, "
+                "or turn on `find_unused_parameters`",
                 """
                  net = Net()
                 +net.image.requires_grad_(False)
@@ -133,8 +134,8 @@ ENTRIES = (
     Entry(
         "device-stuck",
         "A rank's GPU stopped finishing work",
-        "Its peers finished a collective that needs every member, so it took part; yet it never saw that call end. Only "
-        "a Flight Recorder's completions show this.",
+        "Its peers finished a collective that needs every member, so it took part; yet it never saw that call end. "
+        "Only a Flight Recorder's completions show this.",
         (
             Remedy(
                 "look for a CUDA error or a device-side assert in these ranks' logs, and for Xid messages in their "
@@ -162,10 +163,12 @@ ENTRIES = (
     Entry(
         "job-stalled",
         "No rank makes progress, and none waits for another",
-        "The ranks are idle outside any collective. A job that keeps its CPUs busy, compiling say, is not called stalled.",
+        "The ranks are idle outside any collective. A job that keeps its CPUs busy, compiling say, is not called "
+        "stalled.",
         (
             Remedy(
-                "see in the stacks what the ranks wait for; if that is expected to take this long, raise `--stall-after`",
+                "see in the stacks what the ranks wait for; if that is expected to take this long, raise "
+                "`--stall-after`",
                 """
                  dist.all_reduce(x)
                 -time.sleep(1e6)

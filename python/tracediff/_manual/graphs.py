@@ -60,7 +60,8 @@ ENTRIES = (
                 "The same under Accelerate",
             ),
             Remedy(
-                'let every rank use the same parameters, or give the Trainer `strategy="ddp_find_unused_parameters_true"`',
+                "let every rank use the same parameters, or give the Trainer "
+                '`strategy="ddp_find_unused_parameters_true"`',
                 """
                  import pytorch_lightning as pl
                  class Module(Net, pl.LightningModule):

@@ -5,7 +5,7 @@ import textwrap
 from tracediff._manual import ENTRIES
 from tracediff._manual.entry import Entry, Remedy
 
-PREAMBLE = '''\
+PREAMBLE = """\
 import os, sys, time
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ class Net(nn.Module):
 
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.01)
-'''
+"""
 
 _INTRODUCTION = """\
 # Findings

@@ -28,10 +28,13 @@ ENTRIES = (
         "Ranks wait in init_process_group for others that never got there",
         "The missing ranks left no record, so they are suspects and not culprits.",
         (
-            Remedy("start as many processes as the world size says, or look in the missing ranks' output for why they ended"),
             Remedy(
-                "WORLD_SIZE only announces processes, and starts none: use `torchrun --nproc-per-node N`, or unset it to "
-                "run alone",
+                "start as many processes as the world size says, or look in the missing ranks' output for why they "
+                "ended"
+            ),
+            Remedy(
+                "WORLD_SIZE only announces processes, and starts none: use `torchrun --nproc-per-node N`, or unset it "
+                "to run alone",
                 variant="no-launcher",
                 when="With no launcher",
             ),
@@ -40,8 +43,8 @@ ENTRIES = (
     Entry(
         "not-distributed",
         "The job is one process",
-        "An error where more ranks were asked for; a warning where it spreads over GPUs in a way that keeps one busy at "
-        "a time; a note where it leaves GPUs idle. One process with one device is no finding.",
+        "An error where more ranks were asked for; a warning where it spreads over GPUs in a way that keeps one busy "
+        "at a time; a note where it leaves GPUs idle. One process with one device is no finding.",
         (
             Remedy(_ONE_PROCESS_A_DEVICE),
             Remedy(

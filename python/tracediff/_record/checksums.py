@@ -40,7 +40,9 @@ def after_step(session: Session, optimizer: Any) -> None:
         step, group, names, sums, _ = state.unread.pop(0)
         # The sum of a scalar is its value, and a recording holds no values.
         hashed = [zlib.crc32(str(total).encode()) for total in sums.tolist()]
-        write_fact(session.journal, "checksums", step=step, group=group, parameters=list(zip(names, hashed, strict=True)))
+        write_fact(
+            session.journal, "checksums", step=step, group=group, parameters=list(zip(names, hashed, strict=True))
+        )
 
 
 def _begin(step: int, group: str, device: Any, named: list[tuple[str, Any]]) -> _Round:

@@ -51,7 +51,9 @@ def install() -> None:
         _after_making,
     )
     destroy = c10d.destroy_process_group
-    guard.wrap(c10d, "destroy_process_group", lambda args, kwargs: guard.recording(_destroying, *args, *kwargs.values()))
+    guard.wrap(
+        c10d, "destroy_process_group", lambda args, kwargs: guard.recording(_destroying, *args, *kwargs.values())
+    )
     guard.rebind(destroy, c10d.destroy_process_group, "destroy_process_group")
 
 
@@ -75,7 +77,9 @@ def _rendezvous(arguments: dict[str, Any]) -> str:
     url = urlparse(arguments.get("init_method") or "env://")
     if arguments.get("store") is not None:
         return ""
-    return privacy.digest(os.environ.get("MASTER_PORT", "") if url.scheme == "env" else url.netloc.rpartition(":")[2] + url.path)
+    return privacy.digest(
+        os.environ.get("MASTER_PORT", "") if url.scheme == "env" else url.netloc.rpartition(":")[2] + url.path
+    )
 
 
 def _switch_flight_recorder_on() -> None:
@@ -99,7 +103,9 @@ def _before_init(arguments: dict[str, Any]) -> object:
         return ()
     if not session.has_joined:
         session.join(place, _rendezvous(arguments))
-    return _making(session, "init_process_group", (DEFAULT, tuple(range(place[1]))), "default_pg", arguments.get("backend"))
+    return _making(
+        session, "init_process_group", (DEFAULT, tuple(range(place[1]))), "default_pg", arguments.get("backend")
+    )
 
 
 def _after_init(session: Session, key: Any, result: object, error: BaseException | None) -> None:
@@ -138,7 +144,9 @@ def _declare(session: Session, key: Key, description: str, backend: str, issued:
     state: Groups = session.state(Groups)
     name, ranks = key
     state.made[key] += 1
-    return Group(session.journal.group(name, description, backend, state.made[key] - 1, list(ranks), issued), len(ranks))
+    return Group(
+        session.journal.group(name, description, backend, state.made[key] - 1, list(ranks), issued), len(ranks)
+    )
 
 
 def _destroying(session: Session, group: object = None) -> None:

@@ -44,7 +44,9 @@ def _loops(file: str) -> list[tuple[range, _Loop]]:
     found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.For):
-            found.append((range(node.lineno + 1, (node.end_lineno or 0) + 1), _loop(node.lineno, node.target, node.iter)))
+            found.append(
+                (range(node.lineno + 1, (node.end_lineno or 0) + 1), _loop(node.lineno, node.target, node.iter))
+            )
         elif isinstance(node, (ast.ListComp, ast.DictComp)):
             last = node.generators[-1]
             found.append((range(node.lineno, (node.end_lineno or 0) + 1), _loop(node.lineno, last.target, last.iter)))
@@ -56,7 +58,9 @@ def _loop(line: int, target: ast.expr, iterable: ast.expr) -> _Loop:
     if called == "enumerate" and isinstance(target, ast.Tuple) and isinstance(iterable, ast.Call) and iterable.args:
         return _loop(line, target.elts[-1], iterable.args[0])
     first = target.elts[0] if isinstance(target, ast.Tuple) and target.elts else target
-    return _Loop(line, first.id if isinstance(first, ast.Name) and called != "range" else "", called in ("items", "keys"))
+    return _Loop(
+        line, first.id if isinstance(first, ast.Name) and called != "range" else "", called in ("items", "keys")
+    )
 
 
 @functools.lru_cache(maxsize=4096)

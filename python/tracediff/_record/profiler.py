@@ -88,7 +88,9 @@ class Profiler:
             self._running = False
             torch.autograd._add_metadata_json("tracediff", json.dumps({"token": self._session.token}))
             if (place := self._session.place) is not None:
-                torch.autograd._add_metadata_json("distributedInfo", json.dumps({"rank": place[0], "world_size": place[1]}))
+                torch.autograd._add_metadata_json(
+                    "distributedInfo", json.dumps({"rank": place[0], "world_size": place[1]})
+                )
             window = torch._C._autograd._disable_profiler()
             if self._session.journal.progress()[0] > self._began[1]:
                 self._windows.append(window)
@@ -100,7 +102,9 @@ class Profiler:
             self._roll()
 
     def roll_if_overdue(self, progress: int, now: float) -> None:
-        if self._running and (progress - self._began[1] > _LONGEST_WINDOW[0] or now - self._began[2] > _LONGEST_WINDOW[1]):
+        if self._running and (
+            progress - self._began[1] > _LONGEST_WINDOW[0] or now - self._began[2] > _LONGEST_WINDOW[1]
+        ):
             self._roll()
 
     def _roll(self) -> None:

@@ -71,7 +71,7 @@ class Session:
             write_fact(self.journal, "setup", values=changed)
 
     def report_error(self, error: BaseException | None = None) -> None:
-        """Records an uncaught exception. The interpreter leaves the last one in `sys.last_value`, and so does pytest."""
+        """Records an uncaught exception. The interpreter leaves it in `sys.last_value`, and so does pytest."""
         if error is None and "pytest" not in sys.modules and not hasattr(sys, "ps1"):
             error = getattr(sys, "last_value", None)
         if error is None or isinstance(error, SystemExit) or id(error) == self._reported:

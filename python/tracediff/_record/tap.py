@@ -84,13 +84,19 @@ def _kernel(op: Any, layout: _Layout) -> Callable[..., Any]:
 def _flatten(value: Any) -> list[Any]:
     if not isinstance(value, (list, tuple)):
         return [value]
-    return [tensor for inner in value for tensor in inner] if value and isinstance(value[0], (list, tuple)) else list(value)
+    return (
+        [tensor for inner in value for tensor in inner]
+        if value and isinstance(value[0], (list, tuple))
+        else list(value)
+    )
 
 
 def _record(session: Session, layout: _Layout, args: tuple[Any, ...]) -> int | None:
     # Reading a shape must not reach the `__torch_function__` of a subclass or a mode.
     with torch._C.DisableTorchFunction():
-        inputs, outputs = (_flatten(args[index]) if index is not None else [] for index in (layout.inputs, layout.outputs))
+        inputs, outputs = (
+            _flatten(args[index]) if index is not None else [] for index in (layout.inputs, layout.outputs)
+        )
         if not inputs and not outputs:
             return None
         device = (inputs or outputs)[0].device

@@ -35,11 +35,15 @@ def install() -> None:
     guard.wrap(ddp, "_pre_forward", lambda args, _: guard.recording(_before_ddp_forward, args[0]))
     guard.wrap(ddp, "_post_forward", lambda *_: guard.recording(_after_ddp_forward))
     guard.wrap(ddp, "register_comm_hook", lambda *_: guard.recording(lambda session: session.describe(comm_hook=True)))
-    guard.wrap(torch.nn.DataParallel, "__init__", lambda args, _: lifecycle.for_training() and args[0], _note_data_parallel)
+    guard.wrap(
+        torch.nn.DataParallel, "__init__", lambda args, _: lifecycle.for_training() and args[0], _note_data_parallel
+    )
     guard.wrap(torch.autograd, "_engine_run_backward", _before_backward, _after_backward)
 
     def hook_fsdp2(module: Any) -> None:
-        guard.wrap(module.FSDPState, "_root_pre_forward", lambda args, _: guard.recording(_before_fsdp2_forward, args[0]))
+        guard.wrap(
+            module.FSDPState, "_root_pre_forward", lambda args, _: guard.recording(_before_fsdp2_forward, args[0])
+        )
 
     def hook_fsdp1(module: Any) -> None:
         guard.wrap(module, "_root_pre_forward", lambda args, _: guard.recording(_before_fsdp1_forward, args[0]))
@@ -69,7 +73,9 @@ def _before_ddp_forward(session: Session, ddp: Any) -> None:
     if ddp.find_unused_parameters:
         session.describe(find_unused_parameters=True)
     _forward(session)
-    session.state(Training).nodes_before_forward = torch._C._autograd._get_sequence_nr() if torch.is_grad_enabled() else None
+    session.state(Training).nodes_before_forward = (
+        torch._C._autograd._get_sequence_nr() if torch.is_grad_enabled() else None
+    )
 
 
 def _after_ddp_forward(session: Session) -> None:
@@ -98,7 +104,9 @@ def _before_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Training 
     nodes: list[tuple[str, int]] = []
     with torch._C.DisableTorchFunction():
         if session.settings.detail != "collectives" or not state.devices_known:
-            leaves, nodes = _core.walk_graph([root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in args[0]])
+            leaves, nodes = _core.walk_graph(
+                [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in args[0]]
+            )
         reached = [parameter for parameter in map(models.describe, leaves) if parameter.name]
         if not state.devices_known:
             state.devices_known = True

@@ -99,7 +99,9 @@ class Watchdog:
         from tracediff._record.groups import backends_in_use
 
         for backend, name in (("gloo", "_dump_fr_trace"), ("nccl", "_dump_nccl_trace")):
-            dump = getattr(torch._C._distributed_c10d, name, None) if backend in backends_in_use(self._session) else None
+            dump = (
+                getattr(torch._C._distributed_c10d, name, None) if backend in backends_in_use(self._session) else None
+            )
             # Querying a CUDA event from here would invalidate a graph that is being captured.
             if dump is not None and not is_capturing():
                 self._journal.flight(dump(includeStackTraces=False))

@@ -14,7 +14,11 @@ _SHOWN_ROWS = 12
 
 def escape(text: str) -> str:
     """Entities stay text in every dialect, where backslashes do not."""
-    return re.sub(r"[\\`*\[\]<>&|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//|:)", lambda found: f"&#{ord(found[0])};", words.printable(text))
+    return re.sub(
+        r"[\\`*\[\]<>&|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//|:)",
+        lambda found: f"&#{ord(found[0])};",
+        words.printable(text),
+    )
 
 
 def report(shown: "Report") -> str:
@@ -28,12 +32,18 @@ def finding_parts(finding: Finding) -> list[str]:
         parts.append(f"First divergent collective: {escape(words.collective(finding.collective))}")
     if finding.sides:
         rows = [(words.ranks(side.ranks), side.text, side.location or "") for side in finding.sides[:_SHOWN_ROWS]]
-        parts.append("\n".join(["| Ranks | What | Where |", "|---|---|---|", *(f"| {' | '.join(map(escape, row))} |" for row in rows)]))
+        parts.append(
+            "\n".join(
+                ["| Ranks | What | Where |", "|---|---|---|", *(f"| {' | '.join(map(escape, row))} |" for row in rows)]
+            )
+        )
     if finding.details:
         parts.append("\n".join(f"- {escape(detail)}" for detail in finding.details[:_SHOWN_ROWS]))
     for index, cause in enumerate(finding.causes):
         heading = words.cause_heading(cause).capitalize() if index == 0 else "See also"
-        parts.append(f"{heading} {escape(cause.file)}:{cause.line}" + (f" ({escape(words.ways(cause))})" if cause.ways else ""))
+        parts.append(
+            f"{heading} {escape(cause.file)}:{cause.line}" + (f" ({escape(words.ways(cause))})" if cause.ways else "")
+        )
         if cause.code:
             parts.append(f"<pre>{escape(cause.code)}</pre>")
     return [*parts, f"**Help:** {finding.help}"]

@@ -63,12 +63,27 @@ def syncs(report: "Report") -> list[Line]:
         waited = f"{entry['waited_seconds']:.3f} s{'' if entry['same_clock'] else ' ?'}"
         ranks = words.ranks(entry["ranks"]).partition(" ")[2]
         code = report._line(place["file"], place["line"]) if place else ""
-        rows.append([_place(place), entry["op"] + purpose, entry["group"], ranks, str(entry["count"]), _size(entry["bytes"]), waited, code[:60]])
+        rows.append(
+            [
+                _place(place),
+                entry["op"] + purpose,
+                entry["group"],
+                ranks,
+                str(entry["count"]),
+                _size(entry["bytes"]),
+                waited,
+                code[:60],
+            ]
+        )
     lines = _table("Where the ranks synchronise", rows) if entries else [[("The ranks never synchronise", "bold")]]
     if entries:
-        lines.append([("  count, bytes and time waited for the last rank to arrive are those of the rank with most", "dim")])
+        lines.append(
+            [("  count, bytes and time waited for the last rank to arrive are those of the rank with most", "dim")]
+        )
     if not all(entry["same_clock"] for entry in entries):
-        lines.append([("  ? compares the clocks of different or unknown hosts, so it is only as good as they agree", "dim")])
+        lines.append(
+            [("  ? compares the clocks of different or unknown hosts, so it is only as good as they agree", "dim")]
+        )
     if steps:
         counts = [[words.ranks(ranks), count] for count, ranks in steps.items()]
         lines += [[], [("Optimizer steps", "bold")], *([(row, "")] for row in columns(counts))]

@@ -25,12 +25,21 @@ def report(shown: "Report") -> list[Line]:
     brief = [*alarms[_SHOWN_FINDINGS:], *(finding for finding in shown.findings if finding.severity == "note")]
     for finding in brief[:8]:
         place = f" ({finding.causes[0].file}:{finding.causes[0].line})" if finding.causes else ""
-        lines += [[*heading(finding), (place, "")], *(line for detail in finding.details[:2] for line in wrapped(detail))]
+        lines += [
+            [*heading(finding), (place, "")],
+            *(line for detail in finding.details[:2] for line in wrapped(detail)),
+        ]
         if finding.kind == "other-runs":
             lines += wrapped(finding.help)
     if len(brief) > 8:
         lines.append([(f"and {len(brief) - 8} more; --format json lists them all", "dim")])
-    lines.append([(shown.status, STATUS_STYLES[shown.status]), (f": {words.verdict(shown)}", ""), (f" ({words.scope(shown)})", "dim")])
+    lines.append(
+        [
+            (shown.status, STATUS_STYLES[shown.status]),
+            (f": {words.verdict(shown)}", ""),
+            (f" ({words.scope(shown)})", "dim"),
+        ]
+    )
     return lines
 
 
@@ -39,8 +48,13 @@ def heading(finding: Finding) -> Line:
 
 
 def wrapped(text: str, label: str = "", indent: str = "  ") -> list[Line]:
-    rows = textwrap.wrap(words.printable(text), WIDTH - len(indent + label), break_long_words=False, break_on_hyphens=False)
-    return [[(indent, ""), (label if index == 0 else " " * len(label), "bold green"), (row, "")] for index, row in enumerate(rows)]
+    rows = textwrap.wrap(
+        words.printable(text), WIDTH - len(indent + label), break_long_words=False, break_on_hyphens=False
+    )
+    return [
+        [(indent, ""), (label if index == 0 else " " * len(label), "bold green"), (row, "")]
+        for index, row in enumerate(rows)
+    ]
 
 
 def in_full(finding: Finding) -> list[Line]:
@@ -96,7 +110,9 @@ def _stacks(stacks: list[dict[str, Any]]) -> list[Line]:
     for stack in stacks[:_SHOWN_STACKS]:
         innermost, *outer = stack["frames"]
         frames = [innermost, *([frame for frame in outer if frame["user"]] or outer)[:2]]
-        text = " < ".join(f"{frame['function']} ({'/'.join(frame['file'].split('/')[-2:])}:{frame['line']})" for frame in frames)
+        text = " < ".join(
+            f"{frame['function']} ({'/'.join(frame['file'].split('/')[-2:])}:{frame['line']})" for frame in frames
+        )
         lines.append([(f"  {words.ranks(stack['ranks']).ljust(width)}   ", ""), (text, "dim")])
     if len(stacks) > _SHOWN_STACKS:
         lines.append([("  and more; --format html shows them whole", "dim")])

@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 # Control characters, marks that reorder text, and what is no character at all.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_SOURCES = {"journal": "journals", "flight-recorder": "Flight Recorder dumps", "profiler": "profiler traces", "log": "NCCL logs"}
+_SOURCES = {
+    "journal": "journals",
+    "flight-recorder": "Flight Recorder dumps",
+    "profiler": "profiler traces",
+    "log": "NCCL logs",
+}
 
 
 def printable(text: str) -> str:
@@ -30,7 +35,11 @@ def plural(count: int, noun: str) -> str:
 def collective(first: Collective) -> str:
     is_transfer = first.op in ("send", "recv")
     name = first.op if first.seq is None or is_transfer else f"#{first.seq}"
-    in_logs = f", {first.backend_seq} in torch's logs" if first.backend_seq not in (None, first.seq) and not is_transfer else ""
+    in_logs = (
+        f", {first.backend_seq} in torch's logs"
+        if first.backend_seq not in (None, first.seq) and not is_transfer
+        else ""
+    )
     return f"{name} on group {first.title} ({ranks(first.ranks)}){in_logs}"
 
 
@@ -53,4 +62,6 @@ def scope(report: "Report") -> str:
 
 
 def verdict(report: "Report") -> str:
-    return {"ok": "no fault found", "faulty": "a fault was found", "inconclusive": "the evidence cannot tell"}[report.status]
+    return {"ok": "no fault found", "faulty": "a fault was found", "inconclusive": "the evidence cannot tell"}[
+        report.status
+    ]

@@ -13,7 +13,9 @@ Sources = Callable[[str], str | None]
 
 EARLY_STOPPING = "early-stopping"
 _MAX_CAUSES = 3
-_OUTPUT_ONLY = re.compile(r"(\w+\.)*(print|tqdm|log(ger|ging)?\.\w+|wandb\.log|writer\.add_\w+|p?bar\.\w+|std(out|err)\.\w+)")
+_OUTPUT_ONLY = re.compile(
+    r"(\w+\.)*(print|tqdm|log(ger|ging)?\.\w+|wandb\.log|writer\.add_\w+|p?bar\.\w+|std(out|err)\.\w+)"
+)
 _SCORES = re.compile(r"loss|best|patience|stop|metric|acc|score|improv|converge", re.IGNORECASE)
 
 
@@ -67,7 +69,13 @@ def choose_causes(candidates: list[dict[str, Any]], sources: Sources) -> list[Ca
 
 def name_pattern(kind: str, causes: list[Cause], sources: Sources) -> str:
     """A well-known mistake that the likeliest line is a case of, or nothing."""
-    if not causes or kind not in ("op-mismatch", "rank-exited", "missing-collective", "extra-collective", "shape-mismatch"):
+    if not causes or kind not in (
+        "op-mismatch",
+        "rank-exited",
+        "missing-collective",
+        "extra-collective",
+        "shape-mismatch",
+    ):
         return ""
     cause = causes[0]
     branch = _statement_at(sources(cause.file), cause.line)

@@ -67,6 +67,10 @@ fn read(input: &mut dyn Read, depth: Depth) -> Parsed {
     }
     let mut trace = replay.finish(whole).ok_or("is cut short before its first record")?;
     if trace.limits.cut {
+        let trained = trace.story.as_ref().is_some_and(|story| !story.marks.is_empty());
+        if trace.rank.is_none() && trace.launch.is_none() && !trained {
+            return Err("is cut short before it names its rank".into());
+        }
         let why = if whole { "stops where recording failed" } else { "is cut short or damaged" };
         trace.gaps.push(format!("{why}; it was read up to its last whole record"));
     }

@@ -105,6 +105,9 @@ fn decode(data: &[u8], hit: usize, found: &mut Found) -> Result<usize, NeedsMore
     // Each needle lies within the first few bytes of its string.
     let near = hit.saturating_sub(12);
     let Some(quote) = memchr::memrchr(b'"', &data[near..hit]).map(|offset| near + offset) else { return Ok(hit) };
+    if !data[quote + 1..hit].iter().all(|&byte| byte.is_ascii_alphabetic() || byte == b':') {
+        return Ok(hit);
+    }
     let before = data[quote.saturating_sub(64)..quote].trim_ascii_end();
     if before.strip_suffix(b":").is_some_and(|key| key.trim_ascii_end().ends_with(b"\"name\"")) {
         return event(data, quote, found);
