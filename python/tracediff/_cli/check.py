@@ -20,7 +20,7 @@ _LABELS = {0: ("PASS ", "bold green"), 1: ("FAIL ", "bold red"), 2: ("ERROR", "b
 @common.expect_ranks_option
 @common.strict_option
 @common.reading_options
-def check(paths: tuple[str, ...], junit: Path | None, baseline: str | None, strict: bool, **options: Any) -> None:
+def check(paths: tuple[str, ...], junit: Path | None, baseline: str | None, expect_ranks: int | None, strict: bool, **options: Any) -> None:
     """tracediff check tracediff-runs --expect-ranks 4
     tracediff check artifacts.zip --junit tracediff.xml
     tracediff check tracediff-runs --baseline baseline/
@@ -31,12 +31,12 @@ def check(paths: tuple[str, ...], junit: Path | None, baseline: str | None, stri
     fault and writes a step summary.
     """
     try:
-        (expected,) = common.read((baseline,), **options | {"expect_ranks": None}) if baseline else [None]
-        reports = common.read(paths, every_run=True, **options)
+        (expected,) = common.read((baseline,), **options) if baseline else [None]
+        reports = common.read(paths, every_run=True, expect_ranks=expect_ranks, **options)
     except TracediffError as error:
         _publish([_gate.Outcome("traces", _gate.COULD_NOT_TELL, str(error))], junit)
         raise
-    outcomes = [_gate.judge(report, expected, options["expect_ranks"], strict) for report in reports]
+    outcomes = [_gate.judge(report, expected, expect_ranks, strict) for report in reports]
     lines: list[terminal.Line] = []
     for outcome in outcomes:
         if outcome.report is not None and any(finding.severity != "note" for finding in outcome.report.findings):

@@ -27,7 +27,7 @@ _LOGGING = Remedy(
          def configure_optimizers(self):
              return sgd(self)
      trainer = pl.Trainer(accelerator="cpu", devices=world, strategy="ddp", max_epochs=1, logger=False)
-     trainer.fit(Module(), [x] * 4)
+     trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(12, 8)))
     """,
     wrapper="Lightning",
     when="Under Lightning",

@@ -164,7 +164,7 @@ ENTRIES = (
         "job-stalled",
         "No rank makes progress, and none waits for another",
         "The ranks are idle outside any collective. A job that keeps its CPUs busy, compiling say, is not called "
-        "stalled.",
+        "stalled. `tracediff.record()` cannot tell the two apart, so there the verdict is inconclusive.",
         (
             Remedy(
                 "see in the stacks what the ranks wait for; if that is expected to take this long, raise "

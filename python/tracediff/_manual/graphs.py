@@ -72,7 +72,7 @@ ENTRIES = (
                 -strategy = "ddp"
                 +strategy = "ddp_find_unused_parameters_true"
                  trainer = pl.Trainer(accelerator="cpu", devices=world, strategy=strategy, max_epochs=1, barebones=True)
-                 trainer.fit(Module(), [x] * 4)
+                 trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(12, 8)))
                 """,
                 _SKIPPED,
                 "Lightning",

@@ -70,10 +70,9 @@ def _after_index(session: Session, token: tuple[Any], indices: Any, error: BaseE
     if error is None and current.indexed and current.whole:
         listed = indices if isinstance(indices, (list, tuple)) else [indices]
         # Anything but plain numbers could be a tensor on a GPU, or a key that is itself data.
-        plain = all(
-            (type(index) is int or isinstance(index, numbers.Integral)) and 0 <= index < 1 << 63 for index in listed
-        )  # type: ignore[operator]
-        current.whole = plain and session.journal.samples(current.id, list(listed))
+        plain = [int(index) for index in listed if type(index) is int or isinstance(index, numbers.Integral)]
+        fits = len(plain) == len(listed) and min(plain, default=0) >= 0 and max(plain, default=0) < 1 << 63
+        current.whole = fits and session.journal.samples(current.id, plain)
 
 
 def _after_batch(session: Session, token: tuple[Any], batch: object, error: BaseException | None) -> None:

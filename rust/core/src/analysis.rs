@@ -1,6 +1,9 @@
 //! From runs to verdicts: picks the attempt to report, and keeps what tables and views are built from.
 
+use std::collections::BTreeSet;
+
 use crate::Error;
+use crate::model::Launch;
 use crate::diagnose::Case;
 use crate::diagnose::words::plural;
 use crate::read::Harvest;
@@ -56,6 +59,8 @@ impl Analysis {
     /// Reports the first attempt that failed: what went wrong later may only follow from it.
     pub fn of(run: Run, options: &Options) -> Self {
         let count = run.jobs.len();
+        let identities = run.jobs.iter().flat_map(|job| &job.traces).map(|trace| &trace.identity);
+        let processes = identities.map(|process| (&process.host, process.pid)).collect::<BTreeSet<_>>().len() as u32;
         let mut chosen: Option<(usize, Analysis)> = None;
         let gravity = |report: &Report| {
             (
@@ -71,6 +76,11 @@ impl Analysis {
                     launch.stalls.retain(|stall| stall.ended);
                     (launch.killed_at, launch.interrupted_at, launch.job_status) = (None, None, Some(1));
                 });
+            }
+            for Launch { request, .. } in &mut job.launches {
+                // Processes that did start may form smaller worlds, and only the first is what was expected.
+                request.processes.take_if(|asked| Some(asked.count) > job.world_size && asked.count <= processes);
+                request.expect_ranks.take_if(|_| index > 0);
             }
             let case = Case::new(job, options.expect_ranks.filter(|_| index == 0));
             let report = case.report(&run.id);

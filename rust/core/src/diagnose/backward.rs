@@ -6,9 +6,9 @@ use super::judge::{self, Judgement};
 use super::words::{in_step, listed};
 use super::{Case, causes};
 use crate::align::Point;
-use crate::explain::History;
+use crate::explain::{History, partings};
 use crate::explain::backward::{Lack, lack};
-use crate::report::{BackwardDifference, Finding, NodeCount, Severity};
+use crate::report::{BackwardDifference, Finding, NodeCount, Role, Severity};
 
 pub fn explain(case: &Case, history: &History, sides: &[Vec<Point>]) -> Option<Finding> {
     // With `find_unused_parameters`, unreached parameters are allowed and explain nothing.
@@ -39,6 +39,10 @@ pub fn explain(case: &Case, history: &History, sides: &[Vec<Point>]) -> Option<F
     judgement.name_ranks(case, &mut finding);
     (finding.collective, finding.step) = (case.collective(reference), step);
     finding.causes = causes::between(case, history, &judgement);
+    // An error that follows the short pass, such as DDP's own, is its symptom.
+    if partings::catch(history, lacking[0], reference).is_some_and(|catch| catch.position > lack.began) {
+        finding.causes.retain(|cause| cause.role != Role::Exception);
+    }
     let why = match &lack.parameters[..] {
         _ if !by_wrapper => {
             format!("its graph has no path to {}", case.trace(reference.who).site(reference.call?).autograd_node)

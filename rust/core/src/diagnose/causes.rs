@@ -38,10 +38,16 @@ pub fn between(case: &Case, history: &History, judgement: &Judgement) -> Vec<Cau
     let exception: Vec<Cause> = caught.iter().flat_map(|catch| of_catch(case, catch)).collect();
 
     let mut causes = if leads { exception.iter().take(1).cloned().collect() } else { Vec::new() };
-    causes.extend(weighing(Weight::Decisive..=Weight::DecisiveButUsual));
+    let departures = [(ours, theirs), (theirs, ours)].map(|(a, b)| partings::departures(history, a, b)).concat();
+    let departures = || departures.iter().take(2).map(|parting| of_parting(case, history, parting));
+    causes.extend(weighing(Weight::Decisive..=Weight::Decisive));
+    // A branch that always divides the ranks explains less than what one side did behind it for the first time.
+    for usual in weighing(Weight::DecisiveButUsual..=Weight::DecisiveButUsual) {
+        causes.extend(departures().chain([usual]));
+    }
     causes.extend(exception);
     causes.extend(of_keys(case, ours, theirs));
-    causes.extend(weighing(Weight::Eventful..=Weight::Quiet));
+    causes.extend(weighing(Weight::Eventful..=Weight::Quiet).chain(departures()));
     // Where the ranks stand at different calls, something decided it; where at the same, the call itself is suspect.
     let same_place = pair.is_some_and(|(&a, &b)| case.user_frame(a) == case.user_frame(b));
     let backward = theirs.first().and_then(|point| Some(&case.trace(point.who).site(point.call?).autograd_node));

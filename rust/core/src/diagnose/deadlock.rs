@@ -70,8 +70,9 @@ fn deadlock(case: &Case, knot: &Knot, waits: &[&Wait]) -> Finding {
     sides.sort_by_key(|side| std::cmp::Reverse(side.len()));
     let witnesses: Vec<Point> = witnesses.into_iter().map(|&(point, _)| point).collect();
     let history = History::new(&case.job, &case.alignment, &[sides.concat(), witnesses.clone()].concat());
+    let by_transfer = |point: &Point| case.trace(point.who).signature(point.call.unwrap_or(0)).op.is_transfer();
     let only_collectives =
-        sides.iter().all(|side| !case.trace(side[0].who).signature(side[0].call.unwrap_or(0)).op.is_transfer());
+        sides.iter().all(|side| !by_transfer(&side[0]));
     if sides.len() == 2 && only_collectives {
         if let Some(finding) =
             backward::explain(case, &history, &sides).or_else(|| shift::explain(case, &history, &sides))
@@ -80,11 +81,12 @@ fn deadlock(case: &Case, knot: &Knot, waits: &[&Wait]) -> Finding {
         }
     }
     let judgement = judge_cycle(case, &history, &sides, &witnesses, only_collectives);
-    let reference = judgement.theirs.first().unwrap_or(&judgement.ours[0]);
+    let candidates = judgement.theirs.first().into_iter().chain(judgement.ours.first());
+    let reference = candidates.min_by_key(|point| by_transfer(point)).unwrap_or(&judgement.ours[0]);
     let step = case.step(*reference);
     let summary = match judgement.decided {
         true => format!(
-            "{} took its calls in another order than the others{}",
+            "{} made calls in another order than the others{}",
             causes::subject(case, &judgement),
             in_step(step)
         ),
@@ -103,7 +105,7 @@ fn deadlock(case: &Case, knot: &Knot, waits: &[&Wait]) -> Finding {
     };
     finding.sides = waits.iter().map(describe).collect();
     finding.causes = causes::between(case, &history, &judgement);
-    finding.variant = if only_collectives { "" } else { "transfers" };
+    finding.variant = if by_transfer(reference) { "transfers" } else { "" };
     finding
 }
 

@@ -23,6 +23,8 @@ pub struct Lack {
     pub nodes: Vec<(String, u32, u32)>,
     /// The forward passes made equally many autograd nodes, so an output was computed and then not used.
     pub same_forward: Option<bool>,
+    /// The place of the lacking pass among its rank's events.
+    pub began: usize,
     pub step: u32,
 }
 
@@ -86,5 +88,5 @@ pub fn lack(history: &History, lacking: Point, full: Point) -> Option<Lack> {
         forward_nodes(lacking, pass).zip(forward_nodes(full, reference)).map(|(ours, theirs)| ours >= theirs);
     let caller = &history.job.traces[full.who].site(full.call?).autograd_node;
     let lacks_caller = nodes.iter().any(|(name, ours, theirs)| name == caller && ours < theirs);
-    (!parameters.is_empty() || lacks_caller).then_some(Lack { parameters, nodes, same_forward, step: pass.step })
+    (!parameters.is_empty() || lacks_caller).then_some(Lack { parameters, nodes, same_forward, began: pass.start, step: pass.step })
 }

@@ -80,7 +80,7 @@ impl<'a> Path<'a> {
         let mut eventful = false;
         // A comprehension that spans lines is run again too, but decides nothing.
         let is_branch = !is_loop
-            && source_line(self.story, at).is_none_or(|text| text.starts_with("if ") || text.starts_with("elif "));
+            && source_line(self.story, at).is_none_or(is_condition);
         for position in (from..self.range.end).take(50_000) {
             match self.story.events[position] {
                 Event::Edge(edge) => {
@@ -172,6 +172,38 @@ pub fn partings(history: &History, ours: &[Point], theirs: &[Point]) -> Vec<Part
     found
 }
 
+/// Branches that only `ours` ran, at which it went a way that it never had before. Latest first.
+pub fn departures<'a>(history: &History<'a>, ours: &[Point], theirs: &[Point]) -> Vec<Parting> {
+    let path = |set: &[Point]| Path::new(history, *set.first()?, 0);
+    let Some((path, other)) = path(ours).zip(path(theirs)) else { return Vec::new() };
+    let past = Path { story: path.story, range: 0..path.range.start };
+    let mut known: FxHashSet<(&Line, u32)> = past.moves().map(|(_, from, to)| (from, to)).collect();
+    let familiar: FxHashSet<&Line> = known.iter().map(|&(from, _)| from).collect();
+    let shared: FxHashSet<&Line> = other.moves().map(|(_, from, _)| from).collect();
+    let is_branch = |line: &Line| source_line(path.story, line).is_some_and(is_condition);
+    let departs = |step: &(usize, &'a Line, u32)| {
+ let (_, from, to) = *step;
+        familiar.contains(from) && !shared.contains(from) && known.insert((from, to)) && is_branch(from)
+    };
+    let parting = |(position, at, to): (usize, &Line, u32)| {
+        let is_new = |line: &u32| *line != OUTSIDE && !familiar.contains(&Line { line: *line, ..at.clone() });
+        let detour = path.onward(position, at, false).into_iter().map(|(line, _)| line).take_while(is_new).collect();
+        let way = |point: &Point| {
+            let mut visits = visits(history.story(point.who)?, at, history.window(*point, 0)?);
+            visits.find(|visit| visit.1 == to).map(|(position, _)| (point.who, position, to))
+        };
+        let ways = ours.iter().filter_map(way).collect();
+        Parting { at: at.clone(), weight: Weight::Quiet, is_loop: false, ways, detour }
+    };
+    let mut found: Vec<Parting> = path.moves().filter(departs).take(8).map(parting).collect();
+    found.reverse();
+    found
+}
+
+fn is_condition(text: &str) -> bool {
+    text.starts_with("if ") || text.starts_with("elif ")
+}
+
 /// If the two ways meet: whether anything happened first. Also the lines on the way there.
 fn meeting(onward: &[Vec<(u32, bool)>; 2]) -> (Option<bool>, Vec<u32>) {
     let mut first_seen: FxHashMap<u32, usize> = FxHashMap::default();
@@ -196,6 +228,13 @@ pub fn catch(history: &History, ours: Point, theirs: Point) -> Option<Catch> {
     let is_new = |at: &Line| !routine.contains(at) && !shared.contains(at);
     let (position, raised) =
         path.range.clone().rev().find_map(|at| exception(path.story, at).filter(|e| is_new(&e.at)).map(|e| (at, e)))?;
+    // It is recorded again in each function that it leaves; the first time is where it was raised.
+    let unwinding = |&at: &usize| match path.story.events[at] {
+        Event::Edge(_) => true,
+        _ => exception(path.story, at).is_some_and(|earlier| earlier.name == raised.name && is_new(&earlier.at)),
+    };
+    let earlier = (path.range.start..position).rev().take(256).take_while(unwinding);
+    let raised = earlier.filter_map(|at| exception(path.story, at)).last().unwrap_or(raised);
     let after = Path { story: path.story, range: position..path.range.end };
     let next: Vec<Line> =
         after.moves().take(16).map(|(_, from, to)| Line { file: from.file.clone(), line: to }).collect();

@@ -1,0 +1,159 @@
+"""What is left after a hang, a kill or a wrap, and what is kept out."""
+
+import os
+import random
+import signal
+import sys
+import time
+
+import polars as pl
+import pytest
+import torch
+
+import tracediff
+from tests.support.cli import torchrun
+from tests.support.ranks import alarms, assert_quiet, program, wait_until
+
+
+def verdict(report):
+    return [(finding.kind, finding.culprit_ranks) for finding in alarms(report)]
+
+
+def test_sigkill_at_50_moments_loses_no_collective(ranks):
+    body = """
+counter = os.open("issued", os.O_WRONLY | os.O_CREAT)
+for count in range(1, 10**9):
+    dist.all_reduce(x[: 1 + count % 3], async_op=count % 2 == 0)
+    os.pwrite(counter, b"%12d" % count, 0)
+"""
+    moments = random.Random(50)
+    for attempt in range(50):
+        # Every other journal is so small that it wraps all the time.
+        job = ranks(program(body), 1, record={"journal_megabytes": 0.07 if attempt % 2 else 64})
+        counter = job.folder / "issued"
+        wait_until(lambda counter=counter: counter.exists() and counter.stat().st_size)
+        time.sleep(moments.uniform(0, 0.4))
+        job.close()
+        report = tracediff.analyze(job.traces)
+        issued, seqs = int(counter.read_bytes()), report.collectives["seq"]
+        assert seqs[-1] in (issued, issued + 1) and seqs[-1] - seqs[0] + 1 == len(seqs), attempt
+        assert (seqs[0] == 1 or attempt % 2) and "error" not in [finding.severity for finding in report.findings]
+
+
+def test_journals_that_wrapped_at_different_points_still_align(ranks):
+    body = """
+own = [dist.new_group([member]) for member in range(world)][rank]
+for step in range(2500):
+    for _ in range(rank):
+        dist.barrier(own)
+    dist.all_reduce(x)
+if rank == 1:
+    dist.barrier()
+dist.all_reduce(x)
+"""
+    job = ranks(program(body), record={"journal_megabytes": 0.07})
+    report = job.report()
+    assert (verdict(report), report.first_divergence.collective.seq) == ([("op-mismatch", [1])], 2501)
+    assert report.first_divergence.causes[0].line == job.line_of("if rank == 1")
+    starts = report.collectives.filter(group="0").group_by("rank").agg(pl.col("seq").min())["seq"]
+    assert starts.min() > 1 and starts.n_unique() == 3
+    assert max(path.stat().st_size for path in job.traces.glob("*.tdj")) <= 0.07 * 2**20
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7.1", reason="the profiler cannot be stopped from another thread")
+def test_a_rank_that_hung_has_profiler_events(ranks):
+    body = """
+model = DDP(Net())
+for step in range(3):
+    if (rank, step) == (1, 2):
+        time.sleep(1e6)
+    sum(model(x)).backward()
+"""
+    job = ranks(program(body), record={"detail": "autograd" if torch.__version__ >= "2.14.1" else "full"})
+    assert verdict(job.report()) == [("rank-stuck", [1])]
+    nodes = tracediff.analyze(job.traces).autograd.filter(node="AddmmBackward0")
+    assert dict(nodes["rank"].value_counts().rows()) == {0: 6, 1: 4, 2: 6}
+
+
+@pytest.mark.parametrize(
+    ("death", "kind"),
+    [("os.abort()", "rank-killed"), ("os.kill(os.getpid(), 9)", "rank-killed"), ("{}['key']", "rank-raised")],
+)
+def test_a_rank_that_dies_is_named_with_its_line(ranks, death, kind):
+    job = ranks(program(f"for step in range(4):\n    if (rank, step) == (2, 2):\n        {death}\n    dist.barrier()"))
+    report = job.report()
+    assert (verdict(report), report.findings[0].collective.seq) == ([(kind, [2])], 3), str(report)
+    assert report.findings[0].causes[0].line == job.line_of(death)
+
+
+def test_a_second_init_process_group_starts_a_new_count(ranks):
+    again = """
+store = dist.FileStore("store", world)
+for generation in range(2):
+    dist.init_process_group("gloo", store=dist.PrefixStore(str(generation), store), rank=rank, world_size=world)
+    for step in range(5 - 2 * generation):
+        dist.all_reduce(x.int() if (generation, step, rank) == FAULT else x)
+    dist.destroy_process_group()
+"""
+    healthy = tracediff.analyze(ranks(program("FAULT = None" + again, init=False)).succeed().traces)
+    assert_quiet(healthy)
+    assert healthy.groups.select("generation", "collectives").rows() == [(0, 5), (1, 3)]
+    faulty = ranks(program("FAULT = (1, 1, 0)" + again, init=False)).report()
+    assert (verdict(faulty), faulty.first_divergence.collective.seq) == ([("dtype-mismatch", [0])], 2)
+
+
+def test_a_block_that_begins_after_init_records_what_it_holds(ranks):
+    body = """
+import tracediff
+dist.barrier()
+with tracediff.record("traces"):
+    dist.all_reduce(x)
+    if rank < 2:
+        (dist.send if rank else dist.recv)(x, 1 - rank)
+dist.barrier()
+"""
+    report = tracediff.analyze(ranks(program(body), record=None).succeed().traces)
+    assert_quiet(report)
+    assert report.collectives["op"].to_list() == ["all_reduce", "recv", "all_reduce", "send", "all_reduce"]
+
+
+@pytest.mark.parametrize("keep_source", [True, False])
+def test_a_recording_holds_no_secret_and_source_only_by_leave(run, keep_source):
+    body = """
+model = DDP(Net())
+sum(model(torch.full((4, 8), 31337.0))).backward()  # a remark in the source
+for key in (os.environ["MY_API_KEY"], sys.argv[2]):
+    dist.all_reduce(x)
+raise ValueError(f"cannot log in with {os.environ['MY_API_KEY']}, {sys.argv[1:]} and {torch.full([2], 31337.0)}")
+"""
+    command = [*torchrun(1), "--token", "hunter2-on-the-line", "--password=opensesame"]
+    job = run(program(body), command, *["--no-source"] * (not keep_source), environment={"MY_API_KEY": "sk-12345-abc"})
+    assert job.wait() == 1
+    recorded = b"".join(path.read_bytes() for path in job.traces.rglob("*") if path.is_file())
+    assert [word for word in (b"sk-12345", b"hunter2", b"opensesame", b"tensor([31337") if word in recorded] == []
+    assert (b"a remark in the source" in recorded) == keep_source
+    cause = tracediff.analyze(job.traces).findings[0].causes[0]
+    assert (cause.file, cause.code is not None) == ("job.py", keep_source)
+
+
+def test_an_installed_package_is_the_users_code(run, tmp_path):
+    package = tmp_path / "site-packages/my_trainer"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text(program("if rank == 1:\n    x = x.int()\ndist.all_reduce(x)"))
+    job = run("import my_trainer", torchrun(3), environment={"PYTHONPATH": str(package.parent)})
+    assert job.wait() == 1
+    cause = tracediff.analyze(job.traces).findings[0].causes[0]
+    assert (cause.file, cause.code) == ("my_trainer/__init__.py", "if rank == 1:")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a real-time signal")
+@pytest.mark.parametrize("freeze", ["import ctypes; ctypes.PyDLL(None).sleep(10**6)", "os.kill(os.getpid(), STOP)"])
+def test_a_rank_that_cannot_run_python_is_named(run, freeze):
+    body = f"STOP = {int(signal.SIGSTOP)}\ndist.barrier()\nif rank == 1:\n    {freeze}\ndist.barrier()"
+    job = run(program(body), torchrun(3), "--stall-after", "3", "--on-stall", "kill")
+    assert job.wait() == 1
+    report = tracediff.analyze(job.traces)
+    assert (verdict(report), report.findings[0].causes[0].code) == ([("rank-stuck", [1])], freeze), job.output()
+    for pid in report.ranks["pid"]:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)

@@ -1,0 +1,156 @@
+"""Real ranks under `tracediff.record()`, forked from a server that has already imported torch."""
+
+import contextlib
+import multiprocessing
+import os
+import runpy
+import socket
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+import tracediff
+from tracediff._manual.pages import PREAMBLE
+
+INIT = 'dist.init_process_group("gloo")\n'
+STALL_SECONDS = 1.0
+PATIENCE_SECONDS = 180
+
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor",
+        "accelerate",
+        "pytorch_lightning",
+        "transformers.trainer",
+        __name__,
+    ]
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def loopback():
+    """The environment that keeps a job on this machine's CPUs."""
+    interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": interface,
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+
+def program(body, init=True):
+    """A job that has the manual's preamble: torch, dist, nn, DDP, rank, world, x, Net and sgd."""
+    return PREAMBLE + "\n\n" + INIT * init + textwrap.dedent(body).strip("\n") + "\n"
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+def kill_with_children(pid):
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        for member in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+
+
+def _be_rank(folder, environment, options):
+    import torch
+
+    os.chdir(folder)
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    log = os.open(f"rank{environment['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    with contextlib.nullcontext() if options is None else tracediff.record(**options):
+        namespace = runpy.run_path("job.py", run_name="__main__")
+    del namespace
+
+
+class Ranks:
+    """One start of `source`. With `record=None` there is no tracediff in it."""
+
+    def __init__(self, folder: Path, source, world=3, record=(), environment=()):
+        self.folder, self.traces = folder, folder / "traces"
+        folder.mkdir(exist_ok=True)
+        (folder / "job.py").write_text(source)
+        options = None if record is None else {"folder": "traces", "stall_after": STALL_SECONDS, **dict(record)}
+        shared = loopback() | {"WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)} | dict(environment)
+        places = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world)]
+        self.processes = [_server.Process(target=_be_rank, args=(folder, place, options)) for place in places]
+        for process in self.processes:
+            process.start()
+
+    def join(self):
+        """The ranks' exit statuses."""
+        wait_until(lambda: not self._alive())
+        return [process.exitcode for process in self.processes]
+
+    def succeed(self):
+        assert set(self.join()) == {0}, self.logs()
+        return self
+
+    def report(self):
+        """The report once every rank has ended, or those left have slept through a stall."""
+        idle_since, used = time.monotonic(), 0.0
+
+        def settled():
+            nonlocal idle_since, used
+            alive = self._alive()
+            with contextlib.suppress(psutil.Error):
+                total = sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in alive)
+                # The recorder's own threads wake now and then.
+                if abs(total - used) > 0.15 * len(alive):
+                    idle_since, used = time.monotonic(), total
+            return not alive or time.monotonic() - idle_since > 3 * STALL_SECONDS
+
+        def final():
+            if settled():
+                ended = not self._alive()
+                with contextlib.suppress(tracediff.TracediffError):
+                    report = tracediff.analyze(self.traces)
+                    return (ended or report.status == "faulty") and report
+            return None
+
+        return wait_until(final)
+
+    def logs(self):
+        return "\n".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("rank*.log")))
+
+    def line_of(self, text):
+        (number,) = (n for n, line in enumerate((self.folder / "job.py").read_text().splitlines(), 1) if text in line)
+        return number
+
+    def close(self):
+        for process in self._alive():
+            kill_with_children(process.pid)
+        self.join()
+
+    def _alive(self):
+        return [process for process in self.processes if process.is_alive()]
+
+
+def alarms(report):
+    return [finding for finding in report.findings if finding.severity != "note"]
+
+
+def assert_quiet(report):
+    assert (report.status, alarms(report)) == ("ok", []), str(report)

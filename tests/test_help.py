@@ -1,0 +1,60 @@
+"""Each example of the manual, run with its fault and then with its cure."""
+
+import re
+
+import pytest
+
+import tracediff
+from tests.support.cli import ROOT, torchrun
+from tests.support.cli import tracediff as cli
+from tests.support.ranks import alarms, program
+from tracediff._manual import ENTRIES
+from tracediff._manual.pages import example_of
+
+#: Remedies that several kinds share are run once, and may come out as any of those kinds.
+KINDS = {}
+for entry in ENTRIES.values():
+    for remedy in entry.remedies:
+        # Only `tracediff run` can tell that ranks are idle, so that example has a test of its own.
+        if remedy.example and entry.kind != "job-stalled":
+            KINDS.setdefault(remedy, []).append(entry.kind)
+
+
+def version(remedy, without):
+    example = example_of(remedy)
+    lines = [line[1:] for line in example.splitlines() if not line.startswith(without)]
+    return program("\n".join(lines), init="init_process_group" not in example)
+
+
+@pytest.mark.parametrize("remedy", KINDS, ids=lambda r: "-".join(filter(None, (KINDS[r][0], r.variant, r.wrapper))))
+def test_the_help_cures_the_fault(ranks, remedy):
+    options = {"checksum_every": int("replica-drift" in KINDS[remedy])}
+    broken = ranks(version(remedy, without="+"), record=options)
+    report = broken.report()
+    broken.close()
+    assert report.findings, broken.logs()
+    assert (report.findings[0].kind in KINDS[remedy], report.findings[0].help) == (True, remedy.help), str(report)
+
+    cured = tracediff.analyze(ranks(version(remedy, without="-"), record=options).succeed().traces)
+    assert (cured.status, alarms(cured)) == ("ok", []), str(cured)
+    assert report.findings[0].kind not in [finding.kind for finding in cured.findings]
+
+
+def test_the_help_cures_a_job_that_is_idle(run):
+    (remedy,) = ENTRIES["job-stalled"].remedies
+    broken, cured = (run(version(remedy, without), torchrun(2), "--stall-after", "4", "--on-stall", "kill") for without in "+-")
+    assert (broken.wait(), "error[job-stalled]" in broken.output(), cured.wait()) == (1, True, 0), broken.output()
+
+
+def test_every_kind_that_the_core_makes_has_a_page():
+    source = "".join(path.read_text() for path in (ROOT / "rust/core/src").rglob("*.rs"))
+    made = set(re.findall(r'Finding::(?:new|undecided)\(\s*"([a-z-]+)"', source))
+    assert len(made) > 20 and made <= set(ENTRIES)
+    assert [kind for kind in ENTRIES if f'"{kind}"' not in source] == ["communication-changed"]
+
+
+def test_the_findings_page_is_what_explain_prints():
+    assert (ROOT / "docs/findings.md").read_text() == cli("explain", "--all").stdout
+    assert "find_unused_parameters" in cli("explain", "autograd-divergence").stdout
+    typo = cli("explain", "dedlock")
+    assert (typo.returncode, "did you mean deadlock" in typo.stderr) == (2, True)

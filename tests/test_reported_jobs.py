@@ -1,0 +1,33 @@
+"""The jobs modelled on public bug reports, against their labels."""
+
+import json
+import sys
+
+import pytest
+
+import tracediff
+from tests.support.cli import ROOT
+from tests.support.ranks import alarms, assert_quiet
+
+FOLDER = ROOT / "tests/jobs/reported"
+CASES = json.loads((FOLDER / "cases.json").read_text())
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_the_verdict_is_the_label(ranks, run, case):
+    source, healthy = (FOLDER / f"{case['name']}.py").read_text(), case["outcome"] == "ok"
+    if case["launch"] == "python":
+        job = run(source, [sys.executable, "job.py"], "--stall-after", "5", "--on-stall", "kill")
+        job.wait()
+        report = tracediff.analyze(job.traces)
+    else:
+        job = ranks(source, case["ranks"], environment=case.get("env", {}))
+        report = tracediff.analyze(job.succeed().traces) if healthy else job.report()
+    if healthy:
+        assert_quiet(report)
+        return
+    first = alarms(report)[0]
+    assert first.culprit_ranks in (case["culprits"], case.get("or_culprits")), str(report)
+    assert {cause.line for cause in first.causes} & set(case["cause_lines"]), str(report)
+    if "first_seq" in case:
+        assert first.collective.seq == case["first_seq"]
