@@ -31,5 +31,5 @@ for step in range(6):
         accelerator.backward(loss_ce)
     optimizer.step()
     optimizer.zero_grad()
-    accelerator.print(step, accelerator.reduce(loss_ce.detach(), "mean").item())
+    accelerator.print(step, accelerator.gather(loss_ce.detach()).mean().item())
 accelerator.end_training()

@@ -3,13 +3,14 @@
 import re
 
 import pytest
-
 import tracediff
-from tests.support.cli import ROOT, torchrun
-from tests.support.cli import tracediff as cli
-from tests.support.ranks import alarms, program
 from tracediff._manual import ENTRIES
 from tracediff._manual.pages import example_of
+
+from tests.support.cli import ROOT, torchrun
+from tests.support.cli import tracediff as cli
+from tests.support.ranks import program
+from tests.support.verdicts import alarms
 
 #: Remedies that several kinds share are run once, and may come out as any of those kinds.
 KINDS = {}
@@ -42,7 +43,9 @@ def test_the_help_cures_the_fault(ranks, remedy):
 
 def test_the_help_cures_a_job_that_is_idle(run):
     (remedy,) = ENTRIES["job-stalled"].remedies
-    broken, cured = (run(version(remedy, without), torchrun(2), "--stall-after", "4", "--on-stall", "kill") for without in "+-")
+    broken, cured = (
+        run(version(remedy, without), torchrun(2), "--stall-after", "4", "--on-stall", "kill") for without in "+-"
+    )
     assert (broken.wait(), "error[job-stalled]" in broken.output(), cured.wait()) == (1, True, 0), broken.output()
 
 

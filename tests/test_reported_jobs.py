@@ -4,10 +4,10 @@ import json
 import sys
 
 import pytest
-
 import tracediff
+
 from tests.support.cli import ROOT
-from tests.support.ranks import alarms, assert_quiet
+from tests.support.verdicts import alarms, assert_quiet
 
 FOLDER = ROOT / "tests/jobs/reported"
 CASES = json.loads((FOLDER / "cases.json").read_text())

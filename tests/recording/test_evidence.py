@@ -9,14 +9,11 @@ import time
 import polars as pl
 import pytest
 import torch
-
 import tracediff
+
 from tests.support.cli import torchrun
-from tests.support.ranks import alarms, assert_quiet, program, wait_until
-
-
-def verdict(report):
-    return [(finding.kind, finding.culprit_ranks) for finding in alarms(report)]
+from tests.support.ranks import program, wait_until
+from tests.support.verdicts import assert_quiet, verdict
 
 
 def test_sigkill_at_50_moments_loses_no_collective(ranks):
@@ -68,11 +65,13 @@ for step in range(3):
     if (rank, step) == (1, 2):
         time.sleep(1e6)
     sum(model(x)).backward()
+    sgd(model).step()
 """
     job = ranks(program(body), record={"detail": "autograd" if torch.__version__ >= "2.14.1" else "full"})
     assert verdict(job.report()) == [("rank-stuck", [1])]
     nodes = tracediff.analyze(job.traces).autograd.filter(node="AddmmBackward0")
     assert dict(nodes["rank"].value_counts().rows()) == {0: 6, 1: 4, 2: 6}
+    assert nodes.filter(rank=0)["step"].to_list() == [0, 0, 1, 1, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +146,7 @@ def test_an_installed_package_is_the_users_code(run, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a real-time signal")
-@pytest.mark.parametrize("freeze", ["import ctypes; ctypes.PyDLL(None).sleep(10**6)", "os.kill(os.getpid(), STOP)"])
+@pytest.mark.parametrize("freeze", ["import re; re.match('(a*)*b', 'a' * 99)", "os.kill(os.getpid(), STOP)"])
 def test_a_rank_that_cannot_run_python_is_named(run, freeze):
     body = f"STOP = {int(signal.SIGSTOP)}\ndist.barrier()\nif rank == 1:\n    {freeze}\ndist.barrier()"
     job = run(program(body), torchrun(3), "--stall-after", "3", "--on-stall", "kill")

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-
 import tracediff
+
 from tests.support.cli import torchrun
-from tests.support.ranks import assert_quiet, program
+from tests.support.ranks import program
+from tests.support.verdicts import assert_quiet
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 NCCL = "torch.cuda.set_device(rank % torch.cuda.device_count())\ndist.init_process_group('nccl')\nx = x.cuda()\n"
@@ -33,6 +34,8 @@ def test_two_ranks_on_one_gpu_are_named(run):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_rank_that_the_others_run_ahead_of_is_named(run):
-    body = "for step in range(9):\n    time.sleep(1e6 * ((rank, step) == (1, 3)))\n    dist.all_reduce(x)\nx.sum().item()"
+    body = (
+        "for step in range(9):\n    time.sleep(1e6 * ((rank, step) == (1, 3)))\n    dist.all_reduce(x)\nx.sum().item()"
+    )
     finding = on_gpus(run, body, 2, "0,1", "--stall-after", "20", "--on-stall", "kill").findings[0]
     assert (finding.kind, finding.culprit_ranks, finding.collective.seq) == ("rank-stuck", [1], 4)

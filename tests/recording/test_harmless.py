@@ -7,9 +7,10 @@ import sys
 
 import pytest
 import torch
-
 import tracediff
-from tests.support.ranks import assert_quiet, loopback, program, wait_until
+
+from tests.support.ranks import loopback, program, wait_until
+from tests.support.verdicts import assert_quiet
 
 TRAIN = """
 torch.manual_seed(0)

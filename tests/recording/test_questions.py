@@ -3,11 +3,12 @@
 import sys
 
 import pytest
-
 import tracediff
+
 from tests.support.cli import ROOT, torchrun
 from tests.support.cli import tracediff as cli
-from tests.support.ranks import assert_quiet, free_port, program
+from tests.support.ranks import free_port, program
+from tests.support.verdicts import assert_quiet
 
 pytest.importorskip("accelerate")
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -36,7 +37,9 @@ def test_ranks_of_accelerate_launch_are_recorded(run):
 
 def test_ranks_that_never_start_are_suspects(run):
     announced = {"RANK": "0", "WORLD_SIZE": "4"}
-    job = run(program(""), [sys.executable, "job.py"], "--stall-after", "2", "--on-stall", "kill", environment=announced)
+    job = run(
+        program(""), [sys.executable, "job.py"], "--stall-after", "2", "--on-stall", "kill", environment=announced
+    )
     assert job.wait() == 1
     finding = tracediff.analyze(job.traces).findings[0]
     assert (finding.kind, finding.culprit_ranks, finding.suspect_ranks) == ("rank-never-started", [], [1, 2, 3])
@@ -89,4 +92,6 @@ def test_show_folds_steps_and_lists_the_syncs(ranks):
     assert finding.causes[0].line == job.line_of("if loss <")
     assert " x |" in cli("show", job.traces).stdout
     syncs = cli("show", job.traces, "--syncs").stdout
-    assert f"job.py:{job.line_of('.backward()')} " in syncs and "all_reduce (DDP)" in syncs and "Optimizer steps" in syncs
+    assert (
+        f"job.py:{job.line_of('.backward()')} " in syncs and "all_reduce (DDP)" in syncs and "Optimizer steps" in syncs
+    )

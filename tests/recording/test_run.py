@@ -7,11 +7,12 @@ import time
 
 import psutil
 import pytest
-
 import tracediff
+
 from tests.support.cli import ROOT, torchrun
 from tests.support.cli import tracediff as cli
-from tests.support.ranks import alarms, assert_quiet, free_port, program
+from tests.support.ranks import free_port, program
+from tests.support.verdicts import alarms, assert_quiet
 
 KILL = ("--stall-after", "3", "--on-stall", "kill")
 FOREVER = """
@@ -52,7 +53,9 @@ def test_a_stall_that_ends_is_a_note(run):
 
 
 def test_a_slow_start_is_no_stall(run):
-    job = run("import os, time\ntime.sleep(6 * int(os.environ['RANK']))\n" + program("dist.barrier()"), torchrun(2), *KILL)
+    job = run(
+        "import os, time\ntime.sleep(6 * int(os.environ['RANK']))\n" + program("dist.barrier()"), torchrun(2), *KILL
+    )
     assert (job.wait(), tracediff.analyze(job.traces).findings) == (0, [])
 
 
@@ -74,7 +77,9 @@ if __name__ == "__main__":
 
 
 def test_a_rerun_gets_a_recording_of_its_own(tmp_path):
-    (tmp_path / "job.py").write_text("import sys, torch\ntorch.ones(1, requires_grad=True).sum().backward()\n1 / int(sys.argv[1])")
+    (tmp_path / "job.py").write_text(
+        "import sys, torch\ntorch.ones(1, requires_grad=True).sum().backward()\n1 / int(sys.argv[1])"
+    )
     statuses = [cli("run", "--", sys.executable, "job.py", n, cwd=tmp_path, quiet=False).returncode for n in (0, 1)]
     assert statuses == [1, 0]
     assert kinds(tracediff.analyze(tmp_path / "tracediff-runs")) == ["other-runs"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,23 @@ def tracediff(*arguments, environment=(), quiet=True, **options):
 
 def as_json(*arguments):
     return json.loads(tracediff(*arguments, "--format", "json").stdout)
+
+
+def on_terminal(*arguments, **environment):
+    reader, writer = pty.openpty()
+    environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | environment
+    process = subprocess.Popen(
+        [*TRACEDIFF, *arguments], stdout=writer, stderr=writer, env=environment | {"TERM": "xterm"}
+    )
+    os.close(writer)
+    return process, reader
+
+
+def read_until(reader, wanted):
+    seen = b""
+    while wanted not in seen:
+        seen += os.read(reader, 1 << 16)
+    return seen
 
 
 def torchrun(ranks, *options):

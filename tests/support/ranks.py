@@ -10,13 +10,12 @@ import time
 from pathlib import Path
 
 import psutil
-
 import tracediff
 from tracediff._manual.pages import PREAMBLE
 
 INIT = 'dist.init_process_group("gloo")\n'
 STALL_SECONDS = 1.0
-PATIENCE_SECONDS = 180
+PATIENCE_SECONDS = 120
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
@@ -146,11 +145,3 @@ class Ranks:
 
     def _alive(self):
         return [process for process in self.processes if process.is_alive()]
-
-
-def alarms(report):
-    return [finding for finding in report.findings if finding.severity != "note"]
-
-
-def assert_quiet(report):
-    assert (report.status, alarms(report)) == ("ok", []), str(report)

@@ -1,6 +1,7 @@
 """The command line: a module a command. Only this package prints errors and exits."""
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -42,6 +43,8 @@ for _command in (run.run, analyze.analyze, check.check, show.show, diff.diff, ex
 
 
 def main() -> None:
+    # What the imports made lives to the end, and collecting it there takes as long as a small analysis.
+    gc.freeze()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -20,7 +20,14 @@ _LABELS = {0: ("PASS ", "bold green"), 1: ("FAIL ", "bold red"), 2: ("ERROR", "b
 @common.expect_ranks_option
 @common.strict_option
 @common.reading_options
-def check(paths: tuple[str, ...], junit: Path | None, baseline: str | None, expect_ranks: int | None, strict: bool, **options: Any) -> None:
+def check(
+    paths: tuple[str, ...],
+    junit: Path | None,
+    baseline: str | None,
+    expect_ranks: int | None,
+    strict: bool,
+    **options: Any,
+) -> None:
     """tracediff check tracediff-runs --expect-ranks 4
     tracediff check artifacts.zip --junit tracediff.xml
     tracediff check tracediff-runs --baseline baseline/

@@ -47,6 +47,7 @@ class Supervisor:
             except Exception as error:
                 self._say(f"warning: no longer watching, and the job goes on: {error}")
         status = job.wait()
+        self._tree.reap_orphans(job.pid)
         status = 128 - status if status < 0 else status
         self._note("job_ended", status=status)
         report = self._report(final=True) if self._journal is not None else None
@@ -104,6 +105,8 @@ class Supervisor:
 
     def _on_stall(self, monitor: Monitor) -> None:
         self._collect_stacks(monitor)
+        if monitor.poll() is Event.RESUMED:
+            return
         self._note("stall", seconds=monitor.quiet_seconds, live_pids=[process.pid for process in self._tree.alive()])
         self._say(f"no rank has made progress for {monitor.quiet_seconds:.0f} s")
         if not self._kill_on_stall:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from tracediff._manual import divergences, evidence, failures, graphs, setup
 from tracediff._manual.entry import Entry
 
-ENTRIES: dict[str, Entry] = {entry.kind: entry for module in (graphs, divergences, failures, setup, evidence) for entry in module.ENTRIES}
+ENTRIES: dict[str, Entry] = {
+    entry.kind: entry for module in (graphs, divergences, failures, setup, evidence) for entry in module.ENTRIES
+}
 
 #: A job uses several at once. How the model is sharded matters most, then who wraps it for the user.
 _PRECEDENCE = ("FSDP", "DeepSpeed", "Trainer", "Lightning", "Accelerate")

@@ -38,6 +38,11 @@ _given_up = False
 _started_before = False
 
 
+def _new_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
 def install() -> None:
     def give_way(args: object, kwargs: object) -> None:
         global _given_up
@@ -46,6 +51,10 @@ def install() -> None:
             if guard.current is not None:
                 guard.current.profiler.export()
 
+    # A child that is forked in the middle of a start or a stop would inherit Kineto's locks, held for ever.
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_new_lock
+    )
     guard.wrap(torch.autograd.profiler, "_prepare_profiler", give_way)
     guard.wrap(torch.autograd.profiler, "_enable_profiler", give_way)
     guard.wrap(torch.autograd, "_enable_profiler_legacy", give_way)
@@ -86,7 +95,8 @@ class Profiler:
             if not self._running:
                 return
             self._running = False
-            torch.autograd._add_metadata_json("tracediff", json.dumps({"token": self._session.token}))
+            label = {"token": self._session.token, "scoped": self._session.settings.detail != "full"}
+            torch.autograd._add_metadata_json("tracediff", json.dumps(label))
             if (place := self._session.place) is not None:
                 torch.autograd._add_metadata_json(
                     "distributedInfo", json.dumps({"rank": place[0], "world_size": place[1]})
@@ -139,8 +149,7 @@ class Profiler:
 
     def disown(self) -> None:
         """A forked child inherits the running profiler, which would grow there for ever."""
-        global _lock, _given_up
-        _lock = threading.RLock()
+        global _given_up
         if self._running:
             self._running, _given_up = False, True
             torch.autograd._enable_record_function(False)

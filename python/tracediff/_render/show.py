@@ -1,6 +1,7 @@
 """The views of `tracediff show`."""
 
 import json
+import shutil
 from typing import TYPE_CHECKING, Any
 
 from tracediff._render import words
@@ -9,7 +10,7 @@ from tracediff._render.terminal import Line, columns
 if TYPE_CHECKING:
     from tracediff._report import Report
 
-_CELL_WIDTH = 72
+_NARROWEST_CELL = 36
 
 
 def _place(place: dict[str, Any] | None) -> str:
@@ -27,12 +28,14 @@ def timeline(report: "Report") -> list[Line]:
     if not view["columns"]:
         return [[("no rank left a trace", "")]]
     rows, styles = [["", *map(words.ranks, view["columns"])]], ["bold"]
+    width = max(_NARROWEST_CELL, (shutil.get_terminal_size((160, 0)).columns - 12) // len(view["columns"]) - 3)
     for block in view["blocks"]:
         for index, cells in enumerate(block["rows"]):
             count = f"{block['times']} x" if index == 0 else ""
             margin = f"{count:>7} |" if block["times"] > 1 else " " * 9
             differs = len(set(cells)) > 1
-            rows.append([margin + (" !" if differs else ""), *(_shortened(cell) or "-" for cell in cells)])
+            shown = [_shortened(cell, width) or "-" for cell in cells]
+            rows.append([f"{margin} !", *shown] if differs else [margin, shown[0], *["same"] * (len(cells) - 1)])
             styles.append("yellow" if differs else "")
     lines: list[Line] = [[(row, style)] for row, style in zip(columns(rows, indent=""), styles, strict=True)]
     notes = {
@@ -43,8 +46,9 @@ def timeline(report: "Report") -> list[Line]:
     return [*lines, *([(note, "dim")] for note, applies in notes.items() if applies)]
 
 
-def _shortened(cell: str) -> str:
-    return cell if len(cell) <= _CELL_WIDTH else f"{cell[: _CELL_WIDTH - 27]}...{cell[-24:]}"
+def _shortened(cell: str, width: int) -> str:
+    """The op is at the start of a cell and the line at its end, so the middle goes."""
+    return cell if len(cell) <= width else f"{cell[: width - width // 3 - 3]}...{cell[-(width // 3) :]}"
 
 
 def _size(count: float) -> str:

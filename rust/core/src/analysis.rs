@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use crate::Error;
-use crate::model::Launch;
 use crate::diagnose::Case;
 use crate::diagnose::words::plural;
+use crate::model::Launch;
 use crate::read::Harvest;
 use crate::report::{Finding, Report, Severity, Status};
 use crate::runs::{self, Run};

@@ -143,7 +143,7 @@ impl Journal {
             stack.extend_from_slice(outer);
         }
         let key = key.as_ref().map(|(code, line, variable, value)| {
-            PyResult::Ok((self.files.of_code(code)?.id, *line, &**variable, &**value))
+            PyResult::Ok((self.files.id(code)?.unwrap_or(0), *line, &**variable, &**value))
         });
         let site = encode(&SiteRecord { purpose, module, autograd_node, key: key.transpose()?, ..site(&stack) });
         self.sink.with(|writer| writer.call(group, &signature, &site, backend_seq));
@@ -230,10 +230,7 @@ impl Journal {
 
     /// The innermost frames of the calling thread that run the user's code.
     fn user_frames<'py>(&self, py: Python<'py>, most: usize) -> Vec<Bound<'py, PyAny>> {
-        stack::frames(py)
-            .filter(|frame| self.files.of_code(&stack::code(frame)).is_ok_and(|file| file.user))
-            .take(most)
-            .collect()
+        stack::frames(py).filter(|frame| self.files.is_users(&stack::code(frame)).unwrap_or(false)).take(most).collect()
     }
 
     /// On a network filesystem, other hosts see the records only after this.
@@ -269,8 +266,8 @@ impl Journal {
         signals::fatal().into_iter().for_each(signals::die);
     }
 
+    /// In a forked child, to which the journal is already closed.
     fn disown(&self) {
-        self.sink.disown();
         signals::forget();
     }
 }

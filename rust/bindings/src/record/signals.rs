@@ -53,7 +53,8 @@ mod unix {
         match previous(signal).load(SeqCst) {
             // A later handler that chains to this one took the default for "nothing to call".
             SIG_DFL if action(signal).sa_sigaction != ours() => {}
-            SIG_DFL if recording && FATAL.swap(signal, SeqCst) == 0 => {}
+            // A second one must wait too: a launcher passes on the signal that a scheduler has sent to all.
+            SIG_DFL if recording => FATAL.store(signal, SeqCst),
             SIG_DFL => die(signal),
             // SAFETY: `hook` stores only one-argument handlers.
             handler => unsafe { std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal) },

@@ -3,23 +3,42 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use tracediff_core::journal::Writer;
 
 use super::lock;
 
+/// How many forks lie between the first recording process and this one.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+/// A forked child runs traced Python before any Python hook could tell it to stop, and a thread that it does not
+/// have may hold the journal's lock.
+fn count_forks() {
+    #[cfg(unix)]
+    {
+        extern "C" fn in_child() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        static REGISTERED: std::sync::Once = std::sync::Once::new();
+        // SAFETY: the handler touches only an atomic, and Python never unloads an extension.
+        REGISTERED.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    }
+}
+
 pub struct Sink {
     writer: Mutex<Option<Writer>>,
-    /// Checked before the lock: in a forked child, a thread that no longer exists may hold that.
     closed: AtomicBool,
+    forks: usize,
     failed: AtomicBool,
     path: PathBuf,
 }
 
 impl Sink {
     pub fn create(path: PathBuf, max_bytes: u64) -> io::Result<Self> {
+        count_forks();
         Ok(Self {
+            forks: FORKS.load(Ordering::Relaxed),
             writer: Mutex::new(Some(Writer::create(&path, max_bytes)?)),
             closed: false.into(),
             failed: false.into(),
@@ -28,7 +47,7 @@ impl Sink {
     }
 
     pub fn is_open(&self) -> bool {
-        !self.closed.load(Ordering::Relaxed)
+        !self.closed.load(Ordering::Relaxed) && self.forks == FORKS.load(Ordering::Relaxed)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -46,7 +65,7 @@ impl Sink {
 
     pub fn fail(&self, reason: &str) {
         self.failed.store(true, Ordering::Relaxed);
-        if !self.closed.swap(true, Ordering::Relaxed) {
+        if self.is_open() && !self.closed.swap(true, Ordering::Relaxed) {
             lock(&self.writer).take().into_iter().for_each(Writer::abandon);
             let warning = format!(
                 "tracediff: warning: recording stopped in process {}, and the job goes on: {reason}\n",
@@ -66,13 +85,8 @@ impl Sink {
     pub fn close(&self) {
         self.with(Writer::flush);
         self.check_file();
-        if !self.closed.swap(true, Ordering::Relaxed) {
+        if self.is_open() && !self.closed.swap(true, Ordering::Relaxed) {
             lock(&self.writer).take();
         }
-    }
-
-    /// For a forked child, which must not touch its parent's journal.
-    pub fn disown(&self) {
-        self.closed.store(true, Ordering::Relaxed);
     }
 }

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{ffi, intern};
 use rustc_hash::FxHashMap;
-use tracediff_core::journal::UserCode;
+use tracediff_core::journal::{Classified, UserCode};
 
 use super::lock;
 use super::sink::Sink;
@@ -16,10 +16,9 @@ const MAX_DEPTH: usize = 200;
 const MAX_NAME_OBJECTS: usize = 1 << 16;
 
 #[derive(Clone, Copy)]
-pub struct File {
-    pub id: u32,
-    pub user: bool,
-    /// Part of the recorder, which a stack does not show.
+struct File {
+    id: Option<u32>,
+    user: bool,
     own: bool,
 }
 
@@ -30,7 +29,7 @@ struct Known {
     user_code: UserCode,
     /// Keyed by address; holding the string keeps the address from being reused.
     by_object: FxHashMap<usize, (Py<PyString>, File)>,
-    by_path: FxHashMap<String, File>,
+    ids: FxHashMap<String, u32>,
 }
 
 pub struct Files {
@@ -44,39 +43,47 @@ impl Files {
         Self {
             sink,
             keep_source,
-            known: Mutex::new(Known { user_code, by_object: FxHashMap::default(), by_path: FxHashMap::default() }),
+            known: Mutex::new(Known { user_code, by_object: FxHashMap::default(), ids: FxHashMap::default() }),
         }
     }
 
-    pub fn of_code(&self, code: &Bound<PyAny>) -> PyResult<File> {
+    pub fn is_users(&self, code: &Bound<PyAny>) -> PyResult<bool> {
+        Ok(self.look_up(code, false)?.user)
+    }
+
+    /// `None` for the recorder's own code, which a stack does not show.
+    pub fn id(&self, code: &Bound<PyAny>) -> PyResult<Option<u32>> {
+        Ok(self.look_up(code, true)?.id)
+    }
+
+    /// Every file that runs is looked up, but the journal gets only those whose id is wanted.
+    fn look_up(&self, code: &Bound<PyAny>, wants_id: bool) -> PyResult<File> {
         let name = code.getattr(intern!(code.py(), "co_filename"))?.cast_into::<PyString>()?;
-        if let Some(&(_, file)) = lock(&self.known).by_object.get(&(name.as_ptr() as usize)) {
+        let cached = lock(&self.known).by_object.get(&(name.as_ptr() as usize)).map(|&(_, file)| file);
+        if let Some(file) = cached.filter(|file| file.id.is_some() || file.own || !wants_id) {
             return Ok(file);
         }
         let text = name.to_string_lossy().into_owned();
         let known = &mut *lock(&self.known);
-        let classified = known.user_code.classify(&text);
-        let file = *known.by_path.entry(classified.path).or_insert_with_key(|path| {
-            let (user, source) =
-                (classified.source.is_some(), classified.source.as_deref().filter(|_| self.keep_source));
-            let id = self.sink.with(|writer| Ok(writer.define_file(path, user, source.unwrap_or("")))).unwrap_or(0);
-            File { id, user, own: !user && path.starts_with("tracediff/") }
-        });
+        let Classified { path, source } = known.user_code.classify(&text);
+        let (user, own) = (source.is_some(), source.is_none() && path.starts_with("tracediff/"));
+        let define = |path: &String| {
+            let source = source.as_deref().filter(|_| self.keep_source).unwrap_or("");
+            self.sink.with(|writer| Ok(writer.define_file(path, user, source))).unwrap_or(0)
+        };
+        let id = (wants_id && !own).then(|| *known.ids.entry(path).or_insert_with_key(define));
         if known.by_object.len() >= MAX_NAME_OBJECTS {
             known.by_object.clear();
         }
-        known.by_object.insert(name.as_ptr() as usize, (name.unbind(), file));
-        Ok(file)
+        known.by_object.insert(name.as_ptr() as usize, (name.unbind(), File { id, user, own }));
+        Ok(File { id, user, own })
     }
 
     /// One frame of a stack, unless it is the recorder's own.
     pub fn frame(&self, code: &Bound<PyAny>, line: u32) -> PyResult<Option<(u32, u32, String)>> {
-        let file = self.of_code(code)?;
-        if file.own {
-            return Ok(None);
-        }
+        let Some(file) = self.id(code)? else { return Ok(None) };
         let function = code.getattr(intern!(code.py(), "co_name"))?.cast_into::<PyString>()?;
-        Ok(Some((file.id, line, function.to_string_lossy().into_owned())))
+        Ok(Some((file, line, function.to_string_lossy().into_owned())))
     }
 
     /// The calling thread's stack.

@@ -48,13 +48,12 @@ pub struct Tracer {
 impl Tracer {
     /// Comprehensions and lambdas share their lines with the function around them, and would blur its branches.
     fn followed_file(&self, code: &Bound<PyAny>) -> PyResult<Option<u32>> {
-        let file = self.files.of_code(code)?;
-        if !file.user {
+        if !self.files.is_users(code)? {
             return Ok(None);
         }
         let name = code.getattr(intern!(code.py(), "co_name"))?;
         let name: &str = name.extract()?;
-        Ok((!name.starts_with('<') || name == "<module>").then_some(file.id))
+        if name.starts_with('<') && name != "<module>" { Ok(None) } else { self.files.id(code) }
     }
 
     fn enter(&self, key: usize, file: Option<u32>) {

@@ -6,8 +6,8 @@ use super::judge::{self, Judgement};
 use super::words::{in_step, listed};
 use super::{Case, causes};
 use crate::align::Point;
-use crate::explain::{History, partings};
 use crate::explain::backward::{Lack, lack};
+use crate::explain::{History, partings};
 use crate::report::{BackwardDifference, Finding, NodeCount, Role, Severity};
 
 pub fn explain(case: &Case, history: &History, sides: &[Vec<Point>]) -> Option<Finding> {

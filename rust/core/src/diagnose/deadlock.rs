@@ -71,8 +71,7 @@ fn deadlock(case: &Case, knot: &Knot, waits: &[&Wait]) -> Finding {
     let witnesses: Vec<Point> = witnesses.into_iter().map(|&(point, _)| point).collect();
     let history = History::new(&case.job, &case.alignment, &[sides.concat(), witnesses.clone()].concat());
     let by_transfer = |point: &Point| case.trace(point.who).signature(point.call.unwrap_or(0)).op.is_transfer();
-    let only_collectives =
-        sides.iter().all(|side| !by_transfer(&side[0]));
+    let only_collectives = sides.iter().all(|side| !by_transfer(&side[0]));
     if sides.len() == 2 && only_collectives {
         if let Some(finding) =
             backward::explain(case, &history, &sides).or_else(|| shift::explain(case, &history, &sides))

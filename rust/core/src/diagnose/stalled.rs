@@ -34,7 +34,10 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
     });
     if stalled {
         verdict.findings.push(stall(case));
-    } else if case.job.launches.is_empty() && !unfinished.is_empty() && unfinished.iter().all(|&who| case.has_stalled(who)) {
+    } else if case.job.launches.is_empty()
+        && !unfinished.is_empty()
+        && unfinished.iter().all(|&who| case.has_stalled(who))
+    {
         // Only `tracediff run` sees whether quiet ranks are idle, or busy with something that is not recorded.
         verdict.findings.push(Finding { severity: Severity::Warning, undecided: true, ..stall(case) });
     } else if unfinished.iter().any(|&who| !case.trace(who).limits.cut)

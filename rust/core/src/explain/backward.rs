@@ -88,5 +88,11 @@ pub fn lack(history: &History, lacking: Point, full: Point) -> Option<Lack> {
         forward_nodes(lacking, pass).zip(forward_nodes(full, reference)).map(|(ours, theirs)| ours >= theirs);
     let caller = &history.job.traces[full.who].site(full.call?).autograd_node;
     let lacks_caller = nodes.iter().any(|(name, ours, theirs)| name == caller && ours < theirs);
-    (!parameters.is_empty() || lacks_caller).then_some(Lack { parameters, nodes, same_forward, began: pass.start, step: pass.step })
+    (!parameters.is_empty() || lacks_caller).then_some(Lack {
+        parameters,
+        nodes,
+        same_forward,
+        began: pass.start,
+        step: pass.step,
+    })
 }

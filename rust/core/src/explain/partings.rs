@@ -79,8 +79,7 @@ impl<'a> Path<'a> {
         let mut lines = Vec::new();
         let mut eventful = false;
         // A comprehension that spans lines is run again too, but decides nothing.
-        let is_branch = !is_loop
-            && source_line(self.story, at).is_none_or(is_condition);
+        let is_branch = !is_loop && source_line(self.story, at).is_none_or(is_condition);
         for position in (from..self.range.end).take(50_000) {
             match self.story.events[position] {
                 Event::Edge(edge) => {
@@ -182,7 +181,7 @@ pub fn departures<'a>(history: &History<'a>, ours: &[Point], theirs: &[Point]) -
     let shared: FxHashSet<&Line> = other.moves().map(|(_, from, _)| from).collect();
     let is_branch = |line: &Line| source_line(path.story, line).is_some_and(is_condition);
     let departs = |step: &(usize, &'a Line, u32)| {
- let (_, from, to) = *step;
+        let (_, from, to) = *step;
         familiar.contains(from) && !shared.contains(from) && known.insert((from, to)) && is_branch(from)
     };
     let parting = |(position, at, to): (usize, &Line, u32)| {

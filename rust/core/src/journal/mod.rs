@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Checksums, Identity, MarkKind, Members, Request, Stall};
 pub use flow::Flow;
-pub use user_code::UserCode;
+pub use user_code::{Classified, UserCode};
 pub use writer::Writer;
 
 pub const MAGIC: &[u8; 8] = b"\x89TDJ\r\n\x1a\n";

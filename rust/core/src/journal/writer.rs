@@ -256,8 +256,9 @@ impl Writer {
     /// Says, if it still can, that what follows is missing. Without this a reader would take the process for dead.
     pub fn abandon(mut self) {
         if self.put(&[], &encode(&Record::Continues)).is_err() {
-            // Overwriting the end marker needs no new space, and leaves a journal that reads as cut short.
-            let _ = self.write_at(self.offset, &[0xff]);
+            // Without its end marker a journal reads as cut short, and spoiling that needs no new space.
+            let marker = self.position(self.offset);
+            let _ = self.write_at(self.offset, &[0xff]).or_else(|_| self.file.set_len(marker));
         }
     }
 
@@ -294,8 +295,12 @@ impl Writer {
         Ok(())
     }
 
+    fn position(&self, offset: u64) -> u64 {
+        HEADER_LEN as u64 + (self.lap - 1) % 2 * self.half + offset
+    }
+
     fn write_at(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file.seek(SeekFrom::Start(HEADER_LEN as u64 + (self.lap - 1) % 2 * self.half + offset))?;
+        self.file.seek(SeekFrom::Start(self.position(offset)))?;
         self.file.write_all(bytes)
     }
 }

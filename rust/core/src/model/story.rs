@@ -178,6 +178,8 @@ pub struct Story {
     pub sources: BTreeMap<Text, Text>,
     pub setup: Setup,
     pub optimizer_steps: u32,
+    /// When each of the latest optimizer steps ended.
+    pub step_times: Vec<i64>,
     pub last_progress: i64,
     /// The last sign of life before it was told to stop.
     pub last_seen: i64,
@@ -187,6 +189,11 @@ pub struct Story {
 impl Story {
     pub fn quiet_seconds(&self) -> f64 {
         self.last_seen.saturating_sub(self.last_progress).max(0) as f64 / 1e9
+    }
+
+    pub fn step_at(&self, time: i64) -> u32 {
+        let later = self.step_times.len() - self.step_times.partition_point(|&ended| ended <= time);
+        self.optimizer_steps.saturating_sub(later as u32)
     }
 
     /// The marks within a stretch of events, each with its position.

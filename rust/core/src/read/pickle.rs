@@ -32,6 +32,7 @@ pub fn parse<'a>(bytes: &'a [u8], arena: &'a mut Arena) -> Result<Tree<'a>, Stri
 }
 
 impl Machine<'_> {
+    #[inline(always)]
     fn run(&mut self) -> Result<Value, Fault> {
         loop {
             // No opcode adds much, so checking now and then is enough.
@@ -39,6 +40,14 @@ impl Machine<'_> {
                 return Err(Fault::TooLarge);
             }
             for _ in 0..4096 {
+                // Two opcodes in three recall a key or a frame, and they come in runs.
+                while let [b'h', index, rest @ ..] = self.rest
+                    && let Some(&value) = self.memo.get(usize::from(*index))
+                    && self.stack.len() < self.stack.capacity()
+                {
+                    self.stack.push(value);
+                    self.rest = rest;
+                }
                 let [opcode] = self.take()?;
                 if opcode == b'.' {
                     return self.stack.pop().ok_or(Fault::Malformed);
@@ -113,6 +122,7 @@ impl Machine<'_> {
     }
 
     /// Keeps the low 64 bits: torch writes an unsigned -1 this way.
+    #[inline(always)]
     fn long(&mut self, len: usize) -> Result<Value, Fault> {
         let (digits, rest) = self.rest.split_at_checked(len).ok_or(Fault::Cut)?;
         self.rest = rest;
@@ -158,6 +168,7 @@ impl Machine<'_> {
         Ok(())
     }
 
+    #[inline(always)]
     fn gather(&mut self, from: usize) -> u32 {
         let id = self.arena.container();
         self.arena.extend(id, &self.stack[from..]);

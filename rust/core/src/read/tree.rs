@@ -47,8 +47,21 @@ impl Arena {
         self.containers.len() as u32 - 1
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn extend(&mut self, id: u32, values: &[Value]) {
+        let extent = &mut self.containers[id as usize];
+        // Most containers are filled at one go, and most of those with one value.
+        if extent.capacity > 0 {
+            return self.extend_again(id, values);
+        }
+        *extent = Extent { start: self.items.len() as u32, len: values.len() as u32, capacity: values.len() as u32 };
+        match values {
+            [only] => self.items.push(*only),
+            _ => self.items.extend_from_slice(values),
+        }
+    }
+
+    fn extend_again(&mut self, id: u32, values: &[Value]) {
         let extent = &mut self.containers[id as usize];
         let (start, len) = (extent.start as usize, extent.len as usize);
         extent.len += values.len() as u32;
@@ -56,9 +69,7 @@ impl Arena {
             return self.items[start + len..][..values.len()].copy_from_slice(values);
         }
         (extent.start, extent.capacity) = (self.items.len() as u32, extent.len.max(2 * extent.capacity));
-        if len > 0 {
-            self.items.extend_from_within(start..start + len);
-        }
+        self.items.extend_from_within(start..start + len);
         self.items.extend_from_slice(values);
         self.items.resize((extent.start + extent.capacity) as usize, Value::Null);
     }
@@ -124,13 +135,18 @@ impl<'a> Tree<'a> {
         String::from_utf8_lossy(&bytes[..bytes.len().min(1024)])
     }
 
+    #[cold]
+    fn parsed(&self, text: Value) -> Option<i64> {
+        self.name(text).parse().ok()
+    }
+
     /// JSON dumps write some numbers as text.
-    #[inline]
+    #[inline(always)]
     pub fn int(&self, value: Value) -> Option<i64> {
         match value {
             Value::Int(number) => Some(number),
             Value::Float(number) => Some(number as i64),
-            Value::Text(..) => self.name(value).parse().ok(),
+            Value::Text(..) => self.parsed(value),
             _ => None,
         }
     }

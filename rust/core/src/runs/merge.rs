@@ -43,7 +43,10 @@ pub fn within_processes(traces: Vec<Trace>) -> Vec<Trace> {
 
 fn attach(trace: &mut Trace, side: Trace) {
     trace.files.extend(side.files);
-    trace.autograd.extend(side.autograd);
+    for event in side.autograd {
+        let step = trace.story.as_ref().map(|story| story.step_at(event.start));
+        trace.autograd.push(AutogradEvent { step: step.or(event.step), ..event });
+    }
     if side.source != Source::Stacks {
         return;
     }

@@ -10,7 +10,7 @@ use crate::diagnose::{Case, words};
 use crate::model::{Rank, sorted};
 use crate::report::Report;
 
-const BEFORE: usize = 4;
+const BEFORE: usize = 3;
 const AFTER: usize = 2;
 const MAX_LANES: usize = 12;
 const MAX_WAITS: usize = 12;
@@ -34,7 +34,7 @@ pub struct Lane {
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Cell {
-    /// `issued`, `waiting`, `passed`, `absent` or `unseen`.
+    /// `issued`, `waiting`, `passed`, `finished`, `absent` or `unseen`.
     pub state: &'static str,
     pub op: &'static str,
     pub text: String,
@@ -82,7 +82,7 @@ fn lanes(case: &Case, group: &Group, focus: Option<u32>, culprits: &[Rank]) -> P
     let all = seqs(case, group);
     let centre = focus.map_or(all.len(), |focus| all.partition_point(|&seq| seq < focus));
     let end = (centre + AFTER + 1).min(all.len());
-    let shown = all[end.saturating_sub(BEFORE + AFTER + 1)..end].to_vec();
+    let shown = all[centre.saturating_sub(BEFORE)..end].to_vec();
     let cell = |rank: Rank, seq: u32| {
         let blank = |state| Cell { state, op: "", text: String::new(), location: None };
         match case.alignment.presence(&case.job, group, rank, seq) {
@@ -99,6 +99,7 @@ fn lanes(case: &Case, group: &Group, focus: Option<u32>, culprits: &[Rank]) -> P
                     location: case.user_frame(point).map(words::location),
                 }
             }
+            Presence::Passed(who) if group.seat(who).is_some_and(|seat| seat.completed >= seq) => blank("finished"),
             Presence::Passed(_) => blank("passed"),
             Presence::Absent(_) => blank("absent"),
             Presence::Unseen => blank("unseen"),

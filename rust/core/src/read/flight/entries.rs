@@ -4,76 +4,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::fields::{Entry, Layout};
 use super::spend;
 use crate::model::*;
 use crate::read::tree::{Tree, Value};
 use crate::read::{Depth, transfer_ends};
 
 const MAX_FRAMES: usize = 256;
-
-/// The fields of one entry that matter, in any dump version.
-#[derive(Clone, Copy)]
-struct Entry {
-    record_id: Option<i64>,
-    local_id: Option<i64>,
-    group: Value,
-    seq: i64,
-    op_id: Option<i64>,
-    transfers: i64,
-    name: Value,
-    /// Input sizes and dtypes, then output sizes and dtypes.
-    tensors: [Value; 4],
-    frames: Value,
-    created: i64,
-    finished: i64,
-    completed: bool,
-    retired: bool,
-}
-
-impl Entry {
-    fn new(tree: &Tree, dict: Value) -> Self {
-        let null = Value::Null;
-        let mut entry = Entry {
-            record_id: None,
-            local_id: None,
-            group: null,
-            seq: 0,
-            op_id: None,
-            transfers: 0,
-            name: null,
-            tensors: [null; 4],
-            frames: null,
-            created: 0,
-            finished: 0,
-            completed: false,
-            retired: false,
-        };
-        let int = |value| tree.int(value).unwrap_or(0);
-        for (key, value) in tree.pairs(dict).take(64) {
-            match key {
-                b"record_id" => entry.record_id = tree.int(value),
-                b"pg_id" => entry.local_id = tree.int(value),
-                b"process_group" => entry.group = value,
-                b"collective_seq_id" | b"seq_id" => entry.seq = int(value),
-                b"p2p_seq_id" => entry.transfers = int(value),
-                b"op_id" => entry.op_id = tree.int(value),
-                b"profiling_name" => entry.name = value,
-                b"input_sizes" => entry.tensors[0] = value,
-                b"input_dtypes" => entry.tensors[1] = value,
-                b"output_sizes" => entry.tensors[2] = value,
-                b"output_dtypes" => entry.tensors[3] = value,
-                b"frames" => entry.frames = value,
-                b"time_created_ns" => entry.created = int(value),
-                b"time_created_us" => entry.created = int(value).saturating_mul(1000),
-                b"time_discovered_completed_ns" => entry.finished = int(value),
-                b"state" => entry.completed = tree.bytes(value) == b"completed",
-                b"retired" => entry.retired = value == Value::Bool(true),
-                _ => {}
-            }
-        }
-        entry
-    }
-}
 
 /// Interns by a key that is cheap to build, and decodes only what it has not seen.
 struct Tables<'t> {
@@ -197,6 +134,7 @@ pub fn read<'t>(
         groups: Vec::new(),
     };
     let mut calls: Vec<Call> = Vec::with_capacity(entries.len().min(1 << 16));
+    let mut layout = Layout::new();
     let mut previous_id = None;
     // Calls before this index were followed by one that finished.
     let mut overtaken_before = 0;
@@ -204,7 +142,7 @@ pub fn read<'t>(
     let mut own_place = None;
     for &entry in entries {
         spend(&mut tables.budget, 512)?;
-        let entry = Entry::new(tree, entry);
+        let entry = layout.entry(tree, entry);
         let (signature, site) = (tables.signature(&entry)?, tables.site(&entry)?);
         let group = tables.group(&entry, signature);
         let (closes_batch, own) = tables.traits[signature as usize];

@@ -1,6 +1,7 @@
 //! Flight Recorder dumps, as pickle or JSON, from torch 2.2 on.
 
 mod entries;
+mod fields;
 
 use std::cell::RefCell;
 use std::io::Read;

@@ -177,7 +177,10 @@ impl Replay {
         self.progressed(at);
         self.story.events.push(Event::Mark(self.story.marks.len() as u32));
         self.story.marks.push(Mark { kind, site, detail, step: self.story.optimizer_steps });
-        self.story.optimizer_steps = self.story.optimizer_steps.saturating_add((kind == MarkKind::Step).into());
+        if kind == MarkKind::Step {
+            self.story.optimizer_steps = self.story.optimizer_steps.saturating_add(1);
+            self.story.step_times.push(self.time(at));
+        }
         Some(())
     }
 

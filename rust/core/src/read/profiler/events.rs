@@ -119,7 +119,8 @@ impl Found {
         if let Some(number) = raw.name.strip_prefix("ProfilerStep#") {
             return self.steps.extend(number.parse().ok().map(|number| (start, end, number)));
         }
-        if let Some(node) = raw.name.strip_prefix(AUTOGRAD_PREFIX) {
+        let bare_node = (raw.cat == "cpu_op" && self.is_scoped()).then_some(&*raw.name);
+        if let Some(node) = raw.name.strip_prefix(AUTOGRAD_PREFIX).or(bare_node) {
             let id = self.nodes.id(node.into());
             let (node, sequence_number) = (self.nodes.values[id as usize].clone(), raw.args.sequence_number.as_i64());
             let finished = raw.args.finished != false;
@@ -141,6 +142,11 @@ impl Found {
         };
         list.push(Span { name: raw.name.into_owned(), thread, start, end, args: raw.args });
         self.pid = integer(&raw.pid).unwrap_or(0) as u32;
+    }
+
+    /// The recorder's cheap profile has no engine ranges around autograd nodes, and no other ops at all.
+    pub fn is_scoped(&self) -> bool {
+        self.metadata.get("tracediff").is_some_and(|label| label["scoped"] == true)
     }
 
     pub fn spans(&self) -> usize {

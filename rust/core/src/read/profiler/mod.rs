@@ -24,15 +24,8 @@ fn read(input: &mut dyn Read, depth: Depth) -> Parsed {
 pub fn read_plainly(json: &[u8]) -> Result<Option<Trace>, String> {
     let top: serde_json::Map<String, serde_json::Value> = serde_json::from_slice(json).map_err(|e| e.to_string())?;
     let mut found = events::Found::default();
-    for (key, value) in top {
-        match value {
-            serde_json::Value::Array(events) if key == "traceEvents" => {
-                found.metadata(&key, serde_json::Value::Null);
-                let parsed = events.iter().filter_map(|event| serde::Deserialize::deserialize(event).ok());
-                parsed.for_each(|event| found.event(event));
-            }
-            value => found.metadata(&key, value),
-        }
-    }
+    top.iter().for_each(|(key, value)| found.metadata(key, value.clone()));
+    let events = top.get("traceEvents").and_then(serde_json::Value::as_array).into_iter().flatten();
+    events.filter_map(|event| serde::Deserialize::deserialize(event).ok()).for_each(|event| found.event(event));
     calls::build(found)
 }

@@ -21,8 +21,9 @@ const MAX_EVENT: usize = 16 << 20;
 /// Far above any real trace, and what bounds the memory that one file can take.
 const MAX_SPANS: usize = 1 << 19;
 
-/// Parts of event names, chosen to be rare; then the metadata keys; then what only tables need.
-const NEEDLES: [&str; 12] = [
+/// Parts of event names, chosen to be rare; then the metadata keys; then what only tables need, of any trace and
+/// of a scoped one.
+const NEEDLES: [&str; 13] = [
     "ccl:",
     "cclx:",
     "gloo:",
@@ -35,10 +36,11 @@ const NEEDLES: [&str; 12] = [
     "tracediff\"",
     "traceEvents\"",
     "engine::evaluate_function",
+    "cpu_op\"",
 ];
 
-static SEARCHERS: LazyLock<[AhoCorasick; 2]> = LazyLock::new(|| {
-    [NEEDLES.len() - 1, NEEDLES.len()].map(|count| {
+static SEARCHERS: LazyLock<[AhoCorasick; 3]> = LazyLock::new(|| {
+    [NEEDLES.len() - 2, NEEDLES.len() - 1, NEEDLES.len()].map(|count| {
         AhoCorasick::builder().match_kind(MatchKind::LeftmostFirst).build(&NEEDLES[..count]).expect("valid needles")
     })
 });
@@ -47,7 +49,10 @@ static SEARCHERS: LazyLock<[AhoCorasick; 2]> = LazyLock::new(|| {
 struct NeedsMore;
 
 pub fn scan(input: &mut dyn Read, depth: Depth) -> Result<Found, String> {
-    let searcher = &SEARCHERS[usize::from(depth == Depth::Tables)];
+    let searcher = |found: &Found| match depth {
+        Depth::Verdict => &SEARCHERS[0],
+        Depth::Tables => &SEARCHERS[1 + usize::from(found.is_scoped())],
+    };
     let mut found = Found::default();
     let mut buffer = vec![0; CHUNK + LOOK_BEHIND];
     let (mut filled, mut position) = (0, 0);
@@ -56,7 +61,7 @@ pub fn scan(input: &mut dyn Read, depth: Depth) -> Result<Found, String> {
         let data = &buffer[..filled];
         // A needle may straddle the end of the chunk.
         let mut resume = filled.saturating_sub(32).max(position);
-        while let Some(hit) = searcher.find(Input::new(data).range(position..)) {
+        while let Some(hit) = searcher(&found).find(Input::new(data).range(position..)) {
             match decode(data, hit.start(), &mut found) {
                 Ok(end) => position = end.max(hit.end()),
                 Err(NeedsMore) if at_end || filled - hit.start() > MAX_EVENT => {
@@ -109,7 +114,8 @@ fn decode(data: &[u8], hit: usize, found: &mut Found) -> Result<usize, NeedsMore
         return Ok(hit);
     }
     let before = data[quote.saturating_sub(64)..quote].trim_ascii_end();
-    if before.strip_suffix(b":").is_some_and(|key| key.trim_ascii_end().ends_with(b"\"name\"")) {
+    let key = before.strip_suffix(b":").unwrap_or_default().trim_ascii_end();
+    if key.ends_with(b"\"name\"") || key.ends_with(b"\"cat\"") {
         return event(data, quote, found);
     }
     let Some(key) = METADATA_KEYS.iter().find(|key| data[quote + 1..].starts_with(key.as_bytes())) else {

@@ -1,0 +1,67 @@
+"""Makes the benchmarks' inputs, each once."""
+
+import gzip
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from tracediff._record.facts import new_token, open_journal, write_fact
+from tracediff._record.settings import Settings
+
+from tests.support import synthetic
+
+CULPRIT = 13
+
+
+class Inputs:
+    """`generators` is a folder with a make_dumps.py and a make_profiles.py to use instead of the project's own."""
+
+    def __init__(self, folder: Path, generators: Path | None) -> None:
+        self._folder, self._generators = folder, generators
+
+    def dumps(self, ranks: int, entries: int = 2000) -> Path:
+        def write(folder: Path) -> None:
+            synthetic.write_grid(folder, ranks, entries, culprit=CULPRIT)
+
+        return self._made(f"dumps-{ranks}", write, "make_dumps.py", f"--ranks={ranks}", f"--entries={entries}")
+
+    def profiles(self, compressed: bool) -> Path:
+        def write(folder: Path) -> None:
+            folder.mkdir()
+            for rank in range(32):
+                trace = synthetic.profile(rank, 32, range(30), filler=6000).encode()
+                name, content = (f"{rank}.json.gz", gzip.compress(trace, 6)) if compressed else (f"{rank}.json", trace)
+                (folder / name).write_bytes(content)
+
+        return self._made("profiles" + "-gzip" * compressed, write, "make_profiles.py", *["--gzip"] * compressed)
+
+    def journals(self, collectives: int) -> Path:
+        return self._made(f"journals-{collectives}", lambda folder: _write_journals(folder, collectives))
+
+    def _made(self, name: str, write: Callable[[Path], None], generator: str = "", *options: str) -> Path:
+        folder = self._folder / name
+        if not folder.exists():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if generator and self._generators:
+                command = [sys.executable, str(self._generators / generator), str(folder), *options]
+                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            else:
+                write(folder)
+        return folder
+
+
+def _write_journals(folder: Path, collectives: int) -> None:
+    """Eight ranks that each call from a module of their own, so that no two streams are equal."""
+    folder.mkdir()
+    settings = Settings(str(folder), launch="bench", journal_megabytes=256)
+    for rank in range(8):
+        journal = open_journal(settings, str(folder / f"{rank}.tdj"), new_token())
+        write_fact(journal, "joined", rank=rank, world_size=8, rendezvous="")
+        group = journal.group("0", "", "gloo", 0, list(range(8)), 0)
+        for index in range(collectives):
+            dtype = "int32" if (rank, index) == (5, collectives - 1) else "float32"
+            call = ("allreduce_", "gloo", "cpu", [(dtype, [1 + index % 16])], [], "SUM", None, 0, None)
+            journal.call(group, call, ("", f"stage{rank}", "", None), index + 1)
+        write_fact(journal, "exited", failed=False)
+        journal.close()
