@@ -38,7 +38,9 @@ fn replay_frames(bytes: &[u8], lap: u64, replay: &mut Replay) -> (usize, bool) {
     let mut rest = bytes;
     while let Ok((length, body)) = postcard::take_from_bytes::<usize>(rest) {
         let Some((payload, tail)) = body.split_at_checked(length).filter(|_| length > 0) else { break };
-        let Some(tail) = tail.strip_prefix(&checksum(lap, payload)) else { break };
+        // A fuzzer would never get past the checksum.
+        let is_sound = |(sum, _): &(&[u8; 4], _)| cfg!(fuzzing) || **sum == checksum(lap, payload);
+        let Some((_, tail)) = tail.split_first_chunk().filter(is_sound) else { break };
         if replay.frame(payload).is_none() {
             break;
         }
