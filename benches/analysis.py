@@ -5,10 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from tracediff._analyze import read_batch
-
 from benches.inputs import CULPRIT, Inputs
 from benches.measure import TRACEDIFF, Cost, in_turn, once, row
+from tracediff._analyze import read_batch
 
 ORJSON = "import orjson, pathlib, sys\nfor f in pathlib.Path(sys.argv[1]).iterdir(): orjson.loads(f.read_bytes())"
 HTA = "import sys; from hta.trace_analysis import TraceAnalysis; TraceAnalysis(trace_dir=sys.argv[1])"
@@ -34,7 +33,8 @@ def check(cost: Cost, expected: str) -> Cost:
 
 
 def against(ours: Cost, theirs: Cost) -> str:
-    return f"{theirs}: {theirs.seconds / ours.seconds:.1f} times the time, {theirs.megabytes / ours.megabytes:.1f} the memory"
+    time, memory = theirs.seconds / ours.seconds, theirs.megabytes / ours.megabytes
+    return f"{theirs}: {time:.1f} times the time, {memory:.1f} the memory"
 
 
 def dumps(inputs: Inputs) -> None:

@@ -6,10 +6,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from tests.support import synthetic
 from tracediff._record.facts import new_token, open_journal, write_fact
 from tracediff._record.settings import Settings
-
-from tests.support import synthetic
 
 CULPRIT = 13
 

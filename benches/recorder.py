@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import tracediff
-
 from benches.measure import TRACEDIFF, once, row
 from tests.support.ranks import free_port, loopback
 

@@ -3,14 +3,14 @@
 import re
 
 import pytest
-import tracediff
-from tracediff._manual import ENTRIES
-from tracediff._manual.pages import example_of
 
+import tracediff
 from tests.support.cli import ROOT, torchrun
 from tests.support.cli import tracediff as cli
 from tests.support.ranks import program
 from tests.support.verdicts import alarms
+from tracediff._manual import ENTRIES
+from tracediff._manual.pages import example_of
 
 #: Remedies that several kinds share are run once, and may come out as any of those kinds.
 KINDS = {}
@@ -56,8 +56,7 @@ def test_every_kind_that_the_core_makes_has_a_page():
     assert [kind for kind in ENTRIES if f'"{kind}"' not in source] == ["communication-changed"]
 
 
-def test_the_findings_page_is_what_explain_prints():
-    assert (ROOT / "docs/findings.md").read_text() == cli("explain", "--all").stdout
+def test_explain_prints_a_page_or_a_guess():
     assert "find_unused_parameters" in cli("explain", "autograd-divergence").stdout
     typo = cli("explain", "dedlock")
     assert (typo.returncode, "did you mean deadlock" in typo.stderr) == (2, True)

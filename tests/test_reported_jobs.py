@@ -4,8 +4,8 @@ import json
 import sys
 
 import pytest
-import tracediff
 
+import tracediff
 from tests.support.cli import ROOT
 from tests.support.verdicts import alarms, assert_quiet
 

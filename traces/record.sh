@@ -30,5 +30,6 @@ record early-stopping "${torchrun[@]}" 3 early_stopping.py
 record cpu-metric "${torchrun[@]}" 3 cpu_metric.py
 record padded-validation "${torchrun[@]}" 3 validation.py
 record one-gpu-id accelerate launch --config_file one_gpu_id.yaml validation.py
+record trainer-alone python trainer.py
 record healthy "${torchrun[@]}" 4 ddp.py
 record healthy-with-norm "${torchrun[@]}" 4 ddp.py --norm

@@ -4,8 +4,8 @@ import gzip
 import shutil
 
 import pytest
-import tracediff
 
+import tracediff
 from tests.support.cli import TRACES
 from tests.support.cli import tracediff as cli
 from tests.support.synthetic import profile, world_of, write_dumps, write_grid

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-import tracediff
 
+import tracediff
 from tests.support.synthetic import grid_dump, world_of, write_dumps, write_grid
 from tests.support.verdicts import assert_quiet, verdict
 

@@ -1,8 +1,8 @@
 """NCCL watchdog lines in job logs."""
 
 import pytest
-import tracediff
 
+import tracediff
 from tests.support.synthetic import signal_line, timeout_lines, world_of, write_dumps
 from tests.support.verdicts import verdict
 

@@ -1,8 +1,8 @@
 """NCCL profiler traces."""
 
 import pytest
-import tracediff
 
+import tracediff
 from tests.support.synthetic import profile
 from tests.support.verdicts import assert_quiet, verdict
 

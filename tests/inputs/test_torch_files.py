@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 import torch
-import tracediff
 
+import tracediff
 from tests.support.ranks import program
 from tests.support.verdicts import assert_quiet, verdict
 

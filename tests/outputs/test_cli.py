@@ -22,6 +22,7 @@ SHIPPED = {
         "seen = torch.cat([accelerator.gather(batch) for batch in loader])",
     ),
     "one-gpu-id": (1, "world-size-mismatch", [], None),
+    "trainer-alone": (0, None, None, None),
     "healthy": (0, None, None, None),
     "healthy-with-norm": (0, None, None, None),
 }

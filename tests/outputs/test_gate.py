@@ -1,12 +1,15 @@
 """`check` and `diff`."""
 
+import os
 import shutil
+import subprocess
+import sys
 import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from tests.support.cli import TRACES, as_json, tracediff
-from tests.support.ranks import program
+from tests.support.cli import ROOT, TRACES, as_json, tracediff
+from tests.support.ranks import loopback, program
 
 
 def cases(junit):
@@ -16,7 +19,7 @@ def cases(junit):
 def test_each_run_in_an_archive_is_a_case(tmp_path):
     done = tracediff("check", shutil.make_archive(tmp_path / "all", "zip", TRACES), "--junit", tmp_path / "out.xml")
     found = cases(tmp_path / "out.xml")
-    assert (done.returncode, len(found), found["healthy"], found["skipped-loss"]) == (1, 8, "system-out", "failure")
+    assert (done.returncode, len(found), found["healthy"], found["skipped-loss"]) == (1, 9, "system-out", "failure")
 
 
 def test_no_traces_and_too_few_ranks_never_pass(tmp_path):
@@ -70,3 +73,9 @@ def test_diff_names_the_change_and_nothing_else(ranks, steps, calls, changes):
     expected = [(change, before.line_of(BASE), [0, 1]) for change in changes]
     assert [(change["change"], change["line"], change["ranks"]) for change in found] == expected
     assert tracediff("diff", before.traces, after.traces).returncode == len(changes)
+
+
+def test_the_pytest_example_fails_the_job_that_hangs():
+    command = [sys.executable, "-m", "pytest", "-q", ROOT / "examples/test_distributed.py"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | loopback())
+    assert "1 failed, 1 passed" in done.stdout and "AssertionError: error[step-shift]: rank 2" in done.stdout

@@ -15,7 +15,8 @@ WORST_CONTRAST = """() => {
     const colour = getComputedStyle(element).backgroundColor;
     return colour.startsWith("rgba") ? behind(element.parentElement) : colour;
   };
-  const ratios = [...document.querySelectorAll("main *")].map((e) => light(getComputedStyle(e).color) / light(behind(e)));
+  const elements = [...document.querySelectorAll("main *")];
+  const ratios = elements.map((e) => light(getComputedStyle(e).color) / light(behind(e)));
   return [Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio))), light(behind(document.body))];
 }"""
 

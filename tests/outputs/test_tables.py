@@ -27,7 +27,9 @@ def test_every_source_gives_the_same_columns_and_the_docs_name_each(tmp_path):
 
 def test_the_tables_join_on_their_keys():
     report = tracediff.analyze(TRACES / "skipped-loss")
-    joined = report.collectives.join(report.alignment, on=["group_id", "seq"]).join(report.groups, on=["group_id", "group"])
+    joined = report.collectives.join(report.alignment, on=["group_id", "seq"]).join(
+        report.groups, on=["group_id", "group"]
+    )
     assert len(joined.join(report.ranks, on="rank")) == len(report.collectives)
     mismatched = joined.filter(status="mismatched").select("rank", "seq", "autograd_node").sort("rank").rows()
     seq = report.findings_table["seq"].item()

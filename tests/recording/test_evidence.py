@@ -9,8 +9,8 @@ import time
 import polars as pl
 import pytest
 import torch
-import tracediff
 
+import tracediff
 from tests.support.cli import torchrun
 from tests.support.ranks import program, wait_until
 from tests.support.verdicts import assert_quiet, verdict
@@ -156,3 +156,25 @@ def test_a_rank_that_cannot_run_python_is_named(run, freeze):
     for pid in report.ranks["pid"]:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
+
+
+def test_the_cpu_backend_of_a_mixed_group_keeps_its_own_order(ranks):
+    body = """
+from torch.testing._internal.distributed import fake_pg
+dist.all_reduce(x, group=dist.new_group(backend="cpu:gloo,cuda:fake"))
+dist.all_reduce(x, group=dist.new_group(backend="cpu:gloo,cuda:gloo"))
+"""
+    report = tracediff.analyze(ranks(program(body), 2).succeed().traces)
+    assert_quiet(report)
+    assert report.collectives.filter(rank=0)["group"].to_list() == ["1/cpu", "2"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="gloo cannot split")
+def test_a_split_waits_for_every_member(ranks):
+    split = "dist.distributed_c10d._get_default_group().bound_device_id = torch.device('cpu', 0)\n"
+    split += (
+        "time.sleep(1e6 * (rank == LATE))\ndist.all_reduce(x, group=dist.split_group(split_ranks=[[0, 1], [2, 3]]))"
+    split += "\ndist.barrier()"
+    )
+    assert_quiet(tracediff.analyze(ranks(program(f"LATE = None\n{split}"), 4).succeed().traces))
+    assert verdict(ranks(program(f"LATE = 3\n{split}"), 4).report()) == [("rank-stuck", [3])]

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-import tracediff
 
+import tracediff
 from tests.support.cli import torchrun
 from tests.support.ranks import program
 from tests.support.verdicts import assert_quiet
@@ -23,7 +23,7 @@ def test_ddp_is_recorded_with_its_gpu_and_its_lines(run):
     report = on_gpus(run, body, 1, "0", "--checksum-every", "1")
     assert_quiet(report)
     buckets = report.collectives.filter(purpose="DDP gradient bucket 0")
-    assert buckets.select("backend", "device", "file").rows() == [("nccl", "cuda", "job.py")] * 4
+    assert buckets.select("device", "file").rows() == [("cuda", "job.py")] * 4 and "nccl" in buckets["backend"][0]
     assert report.ranks["gpu"].to_list() == [0]
 
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 import torch
-import tracediff
 
+import tracediff
 from tests.support.ranks import loopback, program, wait_until
 from tests.support.verdicts import assert_quiet
 

@@ -3,8 +3,8 @@
 import sys
 
 import pytest
-import tracediff
 
+import tracediff
 from tests.support.cli import ROOT, torchrun
 from tests.support.cli import tracediff as cli
 from tests.support.ranks import free_port, program

@@ -7,8 +7,8 @@ import time
 
 import psutil
 import pytest
-import tracediff
 
+import tracediff
 from tests.support.cli import ROOT, torchrun
 from tests.support.cli import tracediff as cli
 from tests.support.ranks import free_port, program

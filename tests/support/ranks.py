@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import psutil
+
 import tracediff
 from tracediff._manual.pages import PREAMBLE
 

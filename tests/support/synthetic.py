@@ -18,7 +18,7 @@ class Dump:
         """A member of a batch shares its number with the entry that closes the batch."""
         counts, transfer = self.counts[group], op.startswith(("send", "recv"))
         counts["transfers"] += transfer
-        counts["enqueued"] += not transfer and not batched and not op.endswith("coalesced") or op[0].isupper()
+        counts["enqueued"] += (not transfer and not batched and not op.endswith("coalesced")) or op[0].isupper()
         counts["completed"] = counts["enqueued"] if done else counts["completed"]
         sizes, index = [] if op.endswith("coalesced") else [[size]], len(self.entries)
         self.entries.append(
@@ -103,9 +103,9 @@ def timeout_lines(rank, seq, op="ALLREDUCE", elements=1024):
 
 def signal_line(rank, enqueued, completed):
     return (
-        f"[rank{rank}]:[E1225 10:00:09.000000000 ProcessGroupNCCL.cpp:1746] [PG ID 0 PG GUID 0(default_pg) Rank {rank}] "
-        f"Received a dump signal due to a collective timeout from  rank 0 and we will try our best to dump the debug "
-        f"info. Last enqueued NCCL work: {enqueued}, last completed NCCL work: {completed}."
+        f"[rank{rank}]:[E1225 10:00:09.000000000 ProcessGroupNCCL.cpp:1746] [PG ID 0 PG GUID 0(default_pg) "
+        f"Rank {rank}] Received a dump signal due to a collective timeout from  rank 0. "
+        f"Last enqueued NCCL work: {enqueued}, last completed NCCL work: {completed}."
     )
 
 

@@ -206,12 +206,6 @@ ENTRIES = (
         ),
     ),
     Entry(
-        "device-mismatch",
-        "Members passed tensors on devices that different backends serve",
-        "In a group such as `cpu:gloo,cuda:nccl` the two calls go to different backends, and never meet.",
-        (Remedy("move the tensor to the same type of device on every rank before the call"),),
-    ),
-    Entry(
         "key-order",
         "Ranks ran one loop of collectives over the same keys in different orders",
         "The calls match in every way, so nothing fails, but each sums one key's value with another's. This is a "

@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from tracediff._record.session import Session
 
 _captures = 0
+_has_captured = False
 
 
 def install() -> None:
     def count_capture(change: int) -> None:
-        global _captures
-        _captures = max(0, _captures + change)
+        global _captures, _has_captured
+        _captures, _has_captured = max(0, _captures + change), True
 
     graph = torch.cuda.CUDAGraph
     guard.wrap(graph, "replay", lambda *_: guard.recording(lambda session: session.journal.mark("replay")))
@@ -25,6 +26,10 @@ def install() -> None:
 
 def is_capturing() -> bool:
     return _captures > 0
+
+
+def has_captured() -> bool:
+    return _has_captured
 
 
 def describe_visible(session: "Session") -> None:

@@ -20,7 +20,11 @@ Key = tuple[str, tuple[int, ...]]
 @dataclass
 class Group:
     id: int
-    size: int
+    key: Key
+    generation: int
+    #: Where CPU tensors have a backend to themselves, their calls are in no order with the others.
+    cpu_side: "Group | None" = None
+    gpu_is_known: bool = False
     #: The backend's name for each type of device that has been used.
     backends: dict[str, str] = field(default_factory=dict)
 
@@ -50,6 +54,11 @@ def install() -> None:
         lambda *call: guard.recording(_before_new_group, arguments(helper_parameters, *call)),
         _after_making,
     )
+    if split := getattr(c10d, "split_group", None):
+        guard.wrap(
+            c10d, "split_group", lambda args, kwargs: guard.recording(_before_split, args, kwargs), _after_making
+        )
+        guard.rebind(split, c10d.split_group, "split_group")
     destroy = c10d.destroy_process_group
     guard.wrap(
         c10d, "destroy_process_group", lambda args, kwargs: guard.recording(_destroying, *args, *kwargs.values())
@@ -125,6 +134,13 @@ def _before_new_group(session: Session, arguments: dict[str, Any]) -> Key | None
     return _making(session, "new_group", key, arguments.get("group_desc"), arguments["backend"])
 
 
+def _before_split(session: Session, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Key | None:
+    """A split waits for every member of the parent. The groups that it gives are declared when first used."""
+    parent = (args[0] if args else kwargs.get("parent_pg")) or dist.group.WORLD
+    ranks = dist.distributed_c10d._world.pg_group_ranks.get(parent)
+    return _making(session, "new_group", (f"split of {parent.group_name}", tuple(ranks)), "", "") if ranks else None
+
+
 def _making(session: Session, op: str, key: Key, description: str | None, backend: object) -> Key:
     state: Groups = session.state(Groups)
     if key not in state.unfinished:
@@ -144,8 +160,28 @@ def _declare(session: Session, key: Key, description: str, backend: str, issued:
     state: Groups = session.state(Groups)
     name, ranks = key
     state.made[key] += 1
-    return Group(
-        session.journal.group(name, description, backend, state.made[key] - 1, list(ranks), issued), len(ranks)
+    generation = state.made[key] - 1
+    return Group(session.journal.group(name, description, backend, generation, list(ranks), issued), key, generation)
+
+
+def for_device(session: Session, group: Group, device_type: str, issued: int) -> Group:
+    """In a group such as `cpu:gloo,cuda:nccl`, each backend pairs its own calls."""
+    if device_type != "cpu":
+        return group
+    if group.cpu_side is None:
+        backends = dict(pair.partition(":")[::2] for pair in _backend_config(group.key[0]).split(","))
+        group.cpu_side = group
+        if "cpu" in backends and len(set(backends.values())) > 1:
+            name, ranks = f"{group.key[0]}/cpu", group.key[1]
+            side = session.journal.group(name, "", backends["cpu"], group.generation, list(ranks), issued)
+            group.cpu_side = Group(side, (name, ranks), group.generation)
+    return group.cpu_side
+
+
+def _backend_config(name: str) -> str:
+    known = dist.distributed_c10d._world
+    return next(
+        (config for made, config in list(known.pg_backend_config.items()) if known.pg_names.get(made) == name), ""
     )
 
 
@@ -164,7 +200,7 @@ def lookup(session: Session, process_group: Any, issued: int) -> Group | None:
     for candidate, ranks in list(known.pg_group_ranks.items()):
         if known.pg_names.get(candidate) == name:
             key = (name, tuple(ranks))
-            description, backend = getattr(candidate, "group_desc", ""), known.pg_backend_config.get(candidate, "")
+            description, backend = getattr(candidate, "group_desc", ""), _backend_config(name)
             state.by_name[name] = state.unfinished.get(key) or _declare(session, key, description, backend, issued)
             return state.by_name[name]
     return None

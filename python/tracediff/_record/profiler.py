@@ -25,6 +25,7 @@ _VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:3]))
 _STOPPABLE = _VERSION >= (2, 7, 1)
 _RESTARTABLE = _VERSION >= (2, 14, 1)
 
+_HAS_GPU = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
 _STEPS_A_WINDOW = 4
 #: A restart takes about a millisecond, which must stay a small share of the time.
 _SHORTEST_WINDOW_SECONDS = 0.5
@@ -63,20 +64,24 @@ def install() -> None:
 class Profiler:
     def __init__(self, session: "Session") -> None:
         self._session = session
-        self._running = False
+        self._running = self._put_off = False
         self._windows: deque[Any] = deque(maxlen=2)
         self._files: deque[str] = deque()
         self._exports = 0
         #: The step, the progress count and the time at which the window began.
         self._began = (0, 0, 0.0)
 
-    def start(self) -> None:
+    def start(self, driver_is_awake: bool = False) -> None:
         global _started_before
         full = self._session.settings.detail == "full"
         with _lock:
             allowed = _RESTARTABLE or (_STOPPABLE and full and not _started_before)
             in_use = _given_up or torch.autograd._profiler_enabled() or "KINETO_USE_DAEMON" in os.environ
             if not allowed or in_use or self._running or not self._session.journal.is_open:
+                return
+            # Starting it wakes the GPU's driver, after which the job could not choose its devices, or fork.
+            self._put_off = _HAS_GPU and not (torch.cuda.is_initialized() or driver_is_awake or _started_before)
+            if self._put_off:
                 return
             api = torch._C._profiler
             threads = api._ExperimentalConfig(profile_all_threads=True)
@@ -89,6 +94,11 @@ class Profiler:
             torch._C._autograd._enable_profiler(config, activities, scopes)
             self._running = _started_before = True
             self._began = (self._session.steps, self._session.journal.progress()[0], time.monotonic())
+
+    def before_backward(self) -> None:
+        """The autograd engine is about to wake the driver itself."""
+        if self._put_off:
+            self.start(driver_is_awake=True)
 
     def stop(self) -> None:
         with _lock:
@@ -112,6 +122,8 @@ class Profiler:
             self._roll()
 
     def roll_if_overdue(self, progress: int, now: float) -> None:
+        if self._put_off:
+            self.start()
         if self._running and (
             progress - self._began[1] > _LONGEST_WINDOW[0] or now - self._began[2] > _LONGEST_WINDOW[1]
         ):

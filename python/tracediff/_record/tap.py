@@ -105,13 +105,18 @@ def _record(session: Session, layout: _Layout, args: tuple[Any, ...]) -> int | N
         group = groups.lookup(session, process_group, issued or 0)
         if group is None:
             return None
+        group = groups.for_device(session, group, device.type, issued or 0)
         if device.type not in group.backends:
             _first_use(session, group, backend, device)
+        # A barrier's tensor is a dummy, which need not be on the GPU that the rank uses.
+        if not group.gpu_is_known and not layout.is_barrier:
+            group.gpu_is_known = True
+            cuda.describe_gpu(session, device)
         splits = None
         if layout.send_splits is not None and layout.recv_splits is not None:
-            splits = (args[layout.send_splits], args[layout.recv_splits], group.size)
+            splits = (args[layout.send_splits], args[layout.recv_splits], len(group.key[1]))
         elif layout.name == "alltoall_":
-            splits = ([tensor.numel() for tensor in inputs], [tensor.numel() for tensor in outputs], group.size)
+            splits = ([tensor.numel() for tensor in inputs], [tensor.numel() for tensor in outputs], len(group.key[1]))
         name = group.backends[device.type]
         call = Call(
             layout.name,
@@ -145,7 +150,6 @@ def _first_use(session: Session, group: groups.Group, backend: Any, device: Any)
         name = backend.name().lower()
     group.backends[device.type] = name
     groups.backends_in_use(session).add(name)
-    cuda.describe_gpu(session, device)
 
 
 def _reduce_op(boxed: Any) -> str:

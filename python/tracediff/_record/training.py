@@ -99,6 +99,7 @@ def _before_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Training 
     session = lifecycle.for_training() if kwargs.get("accumulate_grad") else None
     if session is None:
         return None
+    session.profiler.before_backward()
     state: Training = session.state(Training)
     leaves: list[Any] = []
     nodes: list[tuple[str, int]] = []

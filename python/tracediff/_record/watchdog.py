@@ -1,5 +1,6 @@
 """A thread that saves the evidence while the main thread is blocked: on a stall, and before a signal kills it."""
 
+import contextlib
 import dis
 import signal
 import sys
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from tracediff._record.session import Session
 
 _TICK_SECONDS = 0.1
-_WAITING_NAMES = {"wait", "synchronize", "result", "wait_tensor", "wait_all", "item", "join"}
+_WAITING_NAMES = {"wait", "synchronize", "result", "wait_tensor", "wait_all", "join", "item", "tolist", "cpu"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -95,16 +96,25 @@ class Watchdog:
 
     def save_completions(self) -> None:
         """On a GPU, only torch's Flight Recorder knows which of the calls that were issued have finished."""
-        from tracediff._record.cuda import is_capturing
-        from tracediff._record.groups import backends_in_use
+        from tracediff._record import cuda, groups
 
-        for backend, name in (("gloo", "_dump_fr_trace"), ("nccl", "_dump_nccl_trace")):
-            dump = (
-                getattr(torch._C._distributed_c10d, name, None) if backend in backends_in_use(self._session) else None
-            )
+        for backend in sorted(groups.backends_in_use(self._session)):
             # Querying a CUDA event from here would invalidate a graph that is being captured.
-            if dump is not None and not is_capturing():
-                self._journal.flight(dump(includeStackTraces=False))
+            if not cuda.is_capturing() and (dump := _flight_recorder(backend, cuda.has_captured())):
+                self._journal.flight(dump)
+
+
+def _flight_recorder(backend: str, has_captured: bool) -> bytes | None:
+    c10d = torch._C._distributed_c10d
+    own = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}.get(backend)
+    # Which of these exist, and with which arguments, differs from version to version.
+    with contextlib.suppress(AttributeError, TypeError):
+        if own is not None:
+            return bytes(getattr(c10d, own)(includeStackTraces=False))
+        # Other backends' entries come from a hook that does not count captured calls, so the numbers drift apart.
+        if backend and not has_captured:
+            return bytes(c10d._dump_fr_trace(includeStackTraces=False, backend=backend))
+    return None
 
 
 def _is_waiting(places: list[tuple[CodeType, int]]) -> bool:

@@ -152,9 +152,26 @@ fn a_lone_process_is_judged_by_its_devices() {
     assert_eq!(findings(json!({"visible_gpus": 1, "parameter_devices": ["cuda:0"]})), []);
 }
 
+fn on_nccl(ranks: &[(&str, End)]) -> Plan {
+    let mut plan = plan(&[], ranks);
+    plan.ranks.iter_mut().flat_map(|(calls, _)| calls).for_each(|call| call.signature.backend = "nccl".into());
+    plan
+}
+
 #[test]
-fn tensors_for_different_backends_never_meet() {
-    let mut plan = plan(&[], &[("r", Blocked), ("r", Blocked), ("r", Blocked)]);
-    plan.ranks[2].0[0].signature.backend = "nccl".into();
-    check(plan, "device-mismatch", &[2], &[]);
+fn ranks_that_their_watchdog_aborted_are_victims() {
+    for end in [Aborted, AbortedUnseen] {
+        check(on_nccl(&[("r r", end), ("r", Loading), ("r r", LostPeers), ("r r", end)]), "rank-stuck", &[1], &[]);
+    }
+}
+
+#[test]
+fn a_rank_that_may_be_reading_from_its_gpu_is_only_a_suspect() {
+    check(on_nccl(&[("r", Stuck), ("r r", Blocked), ("r r", Blocked)]), "rank-stuck", &[], &[0, 1, 2]);
+}
+
+#[test]
+fn the_stage_that_cut_its_step_short_is_the_culprit() {
+    let ranks = [("b s1 s1 b s1 s1", Blocked), ("b v0 s2 v0 s2 b v0 s2 b", Blocked), ("b v1 v1 b v1 v1", Blocked)];
+    check(plan(&[], &ranks), "deadlock", &[1], &[]);
 }

@@ -8,7 +8,6 @@ pub enum Difference {
     Op,
     /// Another DDP bucket or FSDP unit.
     Purpose,
-    Backend,
     Root,
     Dtype,
     Shape,
@@ -27,8 +26,6 @@ pub fn difference(a: &Signature, b: &Signature) -> Option<Difference> {
         (a.op != Op::Other && b.op != Op::Other).then_some(Difference::Op)
     } else if !carries_data {
         None
-    } else if a.exact && b.exact && known_and_unequal(&a.backend, &b.backend) {
-        Some(Difference::Backend)
     } else if !a.op.is_transfer() && a.root.zip(b.root).is_some_and(|(a, b)| a != b) {
         Some(Difference::Root)
     } else if sizes_are_comparable(a, b) && known_and_unequal(a.dtype(), b.dtype()) {

@@ -203,10 +203,7 @@ fn held_by(job: &Job, alignment: &Alignment, who: usize, open: &[u32]) -> Held {
     calls.sort_unstable();
     calls.dedup();
     // A device runs collectives in the order queued, while the CPU runs ahead.
-    let queued = |&call: &u32| {
-        let signature = trace.signature(call);
-        signature.backend != "gloo" && !signature.op.is_creation()
-    };
+    let queued = |&call: &u32| trace.signature(call).is_queued();
     if calls.iter().any(queued) {
         let blocks = |&call: &u32| {
             queued(&call) && !trace.signature(call).op.is_transfer() && trace.call(call).state != State::Overtaken

@@ -149,7 +149,11 @@ fn stuck(case: &Case, whos: &[usize], wait: &Wait) -> Finding {
     let waiter = wait.waiters[0];
     let outnumber = whos.len() > case.waits.blocked_by(whos).len()
         && habit::in_calls(case.trace(waiter.who), waiter) != Habit::Kept;
-    let judgement = Judgement { ours: ends.clone(), theirs: wait.waiters.clone(), decided: !outnumber };
+    let sure: Vec<Point> =
+        ends.iter().copied().filter(|&end| !may_wait_for_its_device(case, &history, end, waiter)).collect();
+    let decided = !outnumber && !sure.is_empty();
+    let ends = if decided { sure } else { ends };
+    let judgement = Judgement { ours: ends.clone(), theirs: wait.waiters.clone(), decided };
     let ranks = case.ranks_at(&ends);
     let summary = match case.has_stalled(whos[0]) {
         true => format!("{} {} stuck outside any collective", named(&ranks), agreeing(&ranks, "is", "are")),
@@ -163,14 +167,33 @@ fn stuck(case: &Case, whos: &[usize], wait: &Wait) -> Finding {
         None => "does not respond: the process is stopped or frozen".into(),
     }));
     let stopped_at = causes::at(case, &ends, 3);
-    let last_line = causes::last_line(case, whos[0]).filter(|_| stopped_at.is_empty());
+    let last_line = causes::last_line(case, ends[0].who).filter(|_| stopped_at.is_empty());
     let parted = causes::between(case, &history, &judgement);
     finding.causes = causes::distinct(
         stopped_at.iter().take(1).cloned().chain(last_line).chain(parted).chain(stopped_at.iter().cloned()),
     );
-    let loading = case.last_stack(whos[0]).iter().any(|frame| frame.file.contains("utils/data/"));
-    finding.variant = if loading { "data-loader" } else { "" };
+    finding.variant = if is_loading(case.last_stack(ends[0].who)) { "data-loader" } else { "" };
     finding
+}
+
+/// Any line that reads a tensor waits for the device, where a collective may be stuck that no record shows as such.
+fn may_wait_for_its_device(case: &Case, history: &History, end: Point, waiter: Point) -> bool {
+    let trace = case.trace(end.who);
+    let replays = |point: Point| {
+        let marks = history.story(point.who).zip(history.window(point, 0)).map(|(story, range)| story.marks_in(range));
+        marks.into_iter().flatten().filter(|(_, mark)| mark.kind == MarkKind::Replay).count()
+    };
+    let is_collective = |&call: &u32| trace.signature(call).is_queued() && !trace.signature(call).op.is_transfer();
+    let unconfirmed = (0..trace.calls().len() as u32).rfind(is_collective).is_some_and(|call| {
+        let seats = &case.alignment.group_of(&case.job, end.who, call).seats;
+        seats.iter().all(|seat| seat.completed < trace.call(call).seq)
+    });
+    let stack = case.last_stack(end.who);
+    !stack.is_empty() && !is_loading(stack) && (unconfirmed || replays(end) >= replays(waiter).max(1))
+}
+
+fn is_loading(stack: &[Frame]) -> bool {
+    stack.iter().any(|frame| frame.file.contains("utils/data/"))
 }
 
 /// The files do not say what these ranks were doing, only that they had nothing in flight.

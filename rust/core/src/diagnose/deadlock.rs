@@ -7,6 +7,7 @@ use super::{Case, Verdict, backward, causes, shift};
 use crate::align::Point;
 use crate::align::waits::{Knot, Wait};
 use crate::explain::History;
+use crate::explain::habit::{self, Habit};
 use crate::model::{Op, State, named};
 use crate::report::{Finding, Severity};
 
@@ -142,13 +143,14 @@ fn judge_cycle(
             && sides.iter().any(|side| 2 * support(side) > voters.len());
         split(&|side| has_majority && 2 * support(side) < voters.len())
     };
-    let by_habit = || {
-        let habit = |side: &[Point]| crate::explain::habit::in_calls(case.trace(side[0].who), side[0]);
-        match sides {
-            [_, _] => judge::by_habit(case, history, sides).and_then(|right| split(&|side| side != sides[right])),
-            _ if sides.iter().any(|side| habit(side) == crate::explain::habit::Habit::Unknown) => None,
-            _ => split(&|side| habit(side) == crate::explain::habit::Habit::Left),
-        }
+    let by_habit = |habit: &dyn Fn(Point) -> Habit| {
+        let all_known = sides.iter().all(|side| habit(side[0]) != Habit::Unknown);
+        split(&|side| all_known && habit(side[0]) == Habit::Left)
     };
-    split(&free).or_else(outvoted).or_else(by_habit).unwrap_or_else(tie)
+    let by_last_steps = || match sides {
+        [_, _] => judge::by_habit(case, history, sides).and_then(|right| split(&|side| side != sides[right])),
+        _ => by_habit(&|point| habit::in_calls(case.trace(point.who), point)),
+    };
+    let by_stretch = || by_habit(&|point| habit::since_last_meeting(history, point));
+    split(&free).or_else(outvoted).or_else(by_last_steps).or_else(by_stretch).unwrap_or_else(tie)
 }

@@ -21,7 +21,7 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
     if failed.is_empty() {
         failed = with(&|who| was_signalled_alone(case, who));
     }
-    // A rank that aborts while it waits was ended by its backend's watchdog, or by the sight of a dead peer.
+    // A backend may abort at the sight of a dead peer.
     let (aborted, own): (Vec<Point>, Vec<Point>) =
         failed.iter().partition(|point| matches!(case.trace(point.who).ending, Some(Ending::Crashed { .. })));
     let failed = if own.is_empty() { aborted } else { own };

@@ -122,7 +122,6 @@ fn describe(case: &Case, mismatch: &Mismatch) -> Finding {
     let (kind, what) = match mismatch.difference {
         Difference::Op => ("op-mismatch", "which collective comes next".into()),
         Difference::Purpose => ("unit-mismatch", format!("which parameters the {op} is for")),
-        Difference::Backend => ("device-mismatch", format!("the device of {op}")),
         Difference::Root => ("root-mismatch", format!("the root of {op}")),
         Difference::Dtype => ("dtype-mismatch", format!("the dtype of {op}")),
         Difference::Shape => ("shape-mismatch", format!("the shape of {op}")),
@@ -161,7 +160,6 @@ fn side_text(case: &Case, difference: Difference, side: &[Point]) -> Side {
     let signature = case.trace(who).signature(call);
     let extra = match difference {
         Difference::ReduceOp if signature.reduce_op == "SUM" => " SUM".into(),
-        Difference::Backend => format!(" on {}, through {}", signature.device, signature.backend),
         Difference::Shape if signature.op == Op::AllGather && !signature.outputs.is_empty() => {
             format!(" into {} elements", total_elements(&signature.outputs))
         }

@@ -105,8 +105,9 @@ fn shared_gpu(case: &Case) -> Option<(Vec<usize>, Finding)> {
     }
     let (&(host, _), whos) = users.iter().find(|(_, whos)| whos.len() > 1)?;
     let first = setup(whos[0])?;
-    let nccl =
-        whos.iter().all(|&who| case.trace(who).stream.signatures.iter().any(|signature| signature.backend == "nccl"));
+    let nccl = whos
+        .iter()
+        .all(|&who| case.trace(who).stream.signatures.iter().any(|signature| signature.backend.starts_with("nccl")));
     let went_well = whos.iter().all(|&who| case.standings[who] == super::standing::Standing::Finished);
     let idle_gpus = first.visible_gpus.unwrap_or(0) as usize > users.keys().filter(|key| key.0 == host).count();
     let severity = match () {

@@ -1,8 +1,12 @@
 //! How each rank's record ends, and whether a wait lasted long enough to count as a hang.
 
 use super::Case;
-use crate::model::{Ending, Event, MarkKind, Source, Trace};
+use crate::model::{Call, Ending, Event, MarkKind, Source, State, Trace};
 use crate::runs::Job;
+
+/// In seconds. With a faulthandler of the user's, an abort leaves no trace, and looks like any kill.
+const SHORTEST_TIMEOUT: f64 = 4.0;
+const SHORTEST_TIMEOUT_IF_UNSEEN: f64 = 25.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
@@ -44,7 +48,10 @@ pub fn of_everyone(job: &Job) -> Vec<Standing> {
             .everyone()
             .filter(|&who| standings[who] == Standing::Running && vanished(job, who, &standings))
             .collect();
-        vanished.into_iter().for_each(|who| standings[who] = Standing::Vanished);
+        for who in vanished {
+            let gave_up = waited_on_a_device(&job.traces[who], SHORTEST_TIMEOUT_IF_UNSEEN);
+            standings[who] = if gave_up { Standing::LostPeers } else { Standing::Vanished };
+        }
     }
     standings
 }
@@ -52,12 +59,23 @@ pub fn of_everyone(job: &Job) -> Vec<Standing> {
 fn own_account(trace: &Trace) -> Standing {
     match &trace.ending {
         Some(ending) if ending.is_secondary() => Standing::LostPeers,
+        Some(Ending::Crashed { reason }) if reason == "Aborted" && waited_on_a_device(trace, SHORTEST_TIMEOUT) => {
+            Standing::LostPeers
+        }
         Some(Ending::Exited { failed: false }) => Standing::Finished,
         Some(Ending::Signalled { .. }) | None if has_left_the_job(trace) => Standing::Finished,
         Some(Ending::Signalled { .. }) => Standing::Stopped,
         Some(_) => Standing::Failed,
         None => Standing::Running,
     }
+}
+
+/// NCCL's watchdog ends a wait by aborting the process, which is then a victim and not a rank that crashed.
+fn waited_on_a_device(trace: &Trace, seconds: f64) -> bool {
+    let queued = trace.calls().iter().rev().find(|call| trace.stream.signature(call).is_queued());
+    let waits =
+        |call: &Call| call.state != State::Done || trace.snapshot.as_ref().is_some_and(|snapshot| snapshot.waiting);
+    queued.is_some_and(waits) && trace.story.as_ref().is_some_and(|story| story.quiet_seconds() >= seconds)
 }
 
 /// It destroyed its groups with nothing of its own unfinished, and made none since.

@@ -41,6 +41,23 @@ pub fn at_parting(history: &History, parting: &Parting, who: usize) -> Habit {
     }
 }
 
+/// Goes by all that a rank has asked for since the ranks last met, against what it did between earlier meetings.
+pub fn since_last_meeting(history: &History, point: Point) -> Habit {
+    let trace = &history.job.traces[point.who];
+    let token = |call: u32| (trace.call(call).group, trace.call(call).signature, trace.call(call).site);
+    let meetings: Vec<u32> =
+        history.anchors.iter().take(256).map_while(|&anchor| history.call(point.who, anchor)).collect();
+    let Some((&last, now)) = meetings.first().zip(point.call) else { return Habit::Unknown };
+    let earlier = meetings.windows(2).filter(|pair| token(pair[1]) == token(last));
+    let stretches: Vec<Vec<_>> = earlier.map(|pair| (pair[1]..=pair[0]).map(token).collect()).collect();
+    let current: Vec<_> = (last..=now).map(token).collect();
+    match &stretches[..] {
+        _ if stretches.iter().any(|stretch| stretch.starts_with(&current)) => Habit::Kept,
+        [usual, rest @ ..] if rest.iter().all(|stretch| stretch == usual) => Habit::Left,
+        _ => Habit::Unknown,
+    }
+}
+
 /// Goes by which call has followed which. With no call at the point, the habit was to have one.
 pub fn in_calls(trace: &Trace, point: Point) -> Habit {
     let end = point.call.map_or(trace.calls().len(), |call| call as usize);

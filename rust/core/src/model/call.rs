@@ -163,6 +163,11 @@ impl Signature {
         if receives { &self.outputs } else { &self.inputs }
     }
 
+    /// The call is queued on a device, so its rank goes on whether or not it finishes.
+    pub fn is_queued(&self) -> bool {
+        self.backend != "gloo" && !self.op.is_creation()
+    }
+
     pub fn dtype(&self) -> &str {
         self.payload().first().map_or("", |tensor| &tensor.dtype)
     }

@@ -143,7 +143,7 @@ impl Ending {
 /// Whether an exception reports that peers were absent or gone.
 pub fn is_communication_error(name: &str, message: &str) -> bool {
     const NAMES: [&str; 3] = ["DistNetworkError", "DistStoreError", "DistBackendError"];
-    const PHRASES: [&str; 12] = [
+    const PHRASES: [&str; 14] = [
         "Timed out waiting",
         "Connection closed by peer",
         "Connection reset by peer",
@@ -152,6 +152,8 @@ pub fn is_communication_error(name: &str, message: &str) -> bool {
         "Gloo connectFullMesh failed",
         "monitoredBarrier",
         "NCCL communicator was aborted",
+        "NCCL operation timed out",
+        "NCCL Async Error",
         "remote process exited",
         "Socket Timeout",
         "Timed out initializing process group",

@@ -47,12 +47,13 @@ fn trailing(path: &str) -> Option<Rank> {
 
 fn could_be(trace: &Trace, rank: Rank) -> bool {
     let in_groups = trace.groups.iter().all(|group| group.members.is_empty() || group.members.contains(rank));
-    in_groups && trace.world_size.is_none_or(|size| rank < size)
+    trace.rank.map_or(in_groups && trace.world_size.is_none_or(|size| rank < size), |known| known == rank)
 }
 
 /// Gives a rank to each trace that lacks one. A trace that stands alone may stay without.
 pub fn assign_ranks(traces: &mut [Trace], user_pattern: Option<&str>) -> Result<(), Error> {
-    let lacks_rank = |trace: &Trace| trace.rank.is_none() && !matches!(trace.source, Source::Journal | Source::Stacks);
+    let is_named = |trace: &Trace| !matches!(trace.source, Source::Journal | Source::Stacks);
+    let lacks_rank = |trace: &Trace| trace.rank.is_none() && is_named(trace);
     if let Some(text) = user_pattern {
         let regex = Regex::new(text).map_err(|error| Error::RankPattern(error.to_string()))?;
         if regex.captures_len() < 2 {
@@ -65,7 +66,7 @@ pub fn assign_ranks(traces: &mut [Trace], user_pattern: Option<&str>) -> Result<
     }
     // Files that share a folder are judged together, and so are files that each have a folder to themselves.
     let mut sets: BTreeMap<(Source, String), Vec<usize>> = BTreeMap::new();
-    for (index, trace) in traces.iter().enumerate().filter(|(_, trace)| lacks_rank(trace)) {
+    for (index, trace) in traces.iter().enumerate().filter(|(_, trace)| is_named(trace)) {
         sets.entry((trace.source, folder(trace.file()).to_owned())).or_default().push(index);
     }
     let mut loners: BTreeMap<Source, Vec<usize>> = BTreeMap::new();
@@ -73,9 +74,18 @@ pub fn assign_ranks(traces: &mut [Trace], user_pattern: Option<&str>) -> Result<
     for ((source, _), set) in sets {
         if set.len() == 1 { loners.entry(source).or_default().extend(set) } else { shared.push(set) }
     }
-    for set in shared.into_iter().chain(loners.into_values()) {
-        let members: Vec<&Trace> = set.iter().map(|&index| &traces[index]).collect();
-        match choose(&members) {
+    for mut set in shared.into_iter().chain(loners.into_values()) {
+        if !set.iter().any(|&index| lacks_rank(&traces[index])) {
+            continue;
+        }
+        // Files that hold their rank show how the set is named, unless they were named in another way.
+        let of = |set: &[usize]| set.iter().map(|&index| &traces[index]).collect::<Vec<&Trace>>();
+        let ranks = choose(&of(&set)).or_else(|| {
+            set.retain(|&index| lacks_rank(&traces[index]));
+            choose(&of(&set))
+        });
+        let members = of(&set);
+        match ranks {
             Some(ranks) => set.iter().zip(ranks).for_each(|(&index, rank)| traces[index].rank = Some(rank)),
             // A profiler trace with no rank and no size may well be of a job that was not distributed.
             None if members.len() == 1
@@ -97,7 +107,9 @@ fn choose(set: &[&Trace]) -> Option<Vec<Rank>> {
     let distinct = |ranks: &Vec<Rank>| ranks.iter().collect::<BTreeSet<_>>().len() == ranks.len();
     let by_label = reading(&|path| labelled(file_name(path)));
     // The profiler's own names hold a pid and a time, but no rank.
-    if set[0].source == Source::Profiler || set.len() == 1 {
+    let one_file =
+        set.iter().all(|trace| trace.file().trim_end_matches(".json") == set[0].file().trim_end_matches(".json"));
+    if set[0].source == Source::Profiler || one_file {
         let by_torch = || reading(&trailing).filter(|_| set[0].source != Source::Profiler);
         return by_label.or_else(by_torch).or_else(|| reading(&labelled));
     }

@@ -40,6 +40,12 @@ pub enum End {
     Blocked,
     /// Outside any call, likewise.
     Stuck,
+    /// Likewise, in a data loader.
+    Loading,
+    /// After a minute in its last call.
+    Aborted,
+    /// The same, with no stack file to say so.
+    AbortedUnseen,
     Raised,
     Killed,
     LostPeers,
@@ -61,10 +67,11 @@ impl Plan {
     }
 
     pub fn write(&self, folder: &Path) -> Vec<PathBuf> {
-        (0..self.ranks.len()).map(|rank| self.write_rank(folder, rank)).collect()
+        (0..self.ranks.len()).for_each(|rank| self.write_rank(folder, rank));
+        read::discover(&[folder.into()]).unwrap()
     }
 
-    fn write_rank(&self, folder: &Path, rank: usize) -> PathBuf {
+    fn write_rank(&self, folder: &Path, rank: usize) {
         let path = folder.join(format!("{rank}.tdj"));
         let mut writer = Writer::create(&path, self.max_bytes).unwrap();
         let identity = json!({"token": format!("token{rank}"), "host": "host", "pid": rank + 1, "launch": "plan"});
@@ -83,10 +90,14 @@ impl Plan {
         let (calls, end) = &self.ranks[rank];
         calls.iter().for_each(|call| writer.call(call.group as u32, &call.signature, &site(1), None).unwrap());
         let [at_call, elsewhere] = writer.define([(Definition::Site, &site(1)), (Definition::Site, &site(2))]).unwrap();
-        let at = writer.now() + 60_000_000;
+        let stack = vec![(writer.define_file("torch/utils/data/dataloader.py", false, ""), 1, "__next__")];
+        let [loading] =
+            writer.define([(Definition::Site, &encode(&SiteRecord { stack, ..SiteRecord::default() }))]).unwrap();
+        let at = writer.now() + if *end == End::LostPeers { 61_000_000 } else { 60_000_000 };
         let record = match end {
             End::Finished => Record::Fact { at, json: r#"{"fact": "exited", "failed": false}"# },
-            End::Blocked => Record::Snapshot { at, site: at_call, waiting: true },
+            End::Blocked | End::Aborted | End::AbortedUnseen => Record::Snapshot { at, site: at_call, waiting: true },
+            End::Loading => Record::Snapshot { at, site: loading, waiting: false },
             End::Stuck => Record::Snapshot { at, site: elsewhere, waiting: false },
             End::Raised => Record::Raised { at, site: elsewhere, name: "ValueError", message: "no good" },
             End::LostPeers => {
@@ -96,7 +107,10 @@ impl Plan {
             End::Killed => Record::Alive { at: writer.now() },
         };
         writer.write(&record).unwrap();
-        path
+        if *end == End::Aborted {
+            let stacks = format!("tracediff stacks token{rank}\nFatal Python error: Aborted\n");
+            std::fs::write(path.with_extension("stacks"), stacks).unwrap();
+        }
     }
 
     pub fn report(&self) -> Report {

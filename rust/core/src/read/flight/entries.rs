@@ -140,6 +140,7 @@ pub fn read<'t>(
     let mut overtaken_before = 0;
     let mut batch_floor = 0;
     let mut own_place = None;
+    let mut ends_unseen = false;
     for &entry in entries {
         spend(&mut tables.budget, 512)?;
         let entry = layout.entry(tree, entry);
@@ -164,7 +165,10 @@ pub fn read<'t>(
             trace.span = Some((first.min(entry.created), last.max(entry.created)));
         }
         // gloo retires a call that failed just as it does one that finished.
+        // NCCL's second backend calls a batched transfer complete at once, and keeps no entry for the batch.
+        ends_unseen = transfer && entry.completed && matches!(backend.as_str(), "nccl2" | "nccl-lazy");
         let state = match (gloo, entry.completed, entry.retired) {
+            _ if ends_unseen => State::Issued,
             (true, _, true) => State::Issued,
             (false, true, _) => State::Done,
             _ => State::Pending,
@@ -191,9 +195,7 @@ pub fn read<'t>(
     calls[..overtaken_before].iter_mut().filter(|call| call.state == State::Pending).for_each(|call| {
         call.state = State::Overtaken;
     });
-    if own_place.is_some() {
-        trace.limits.blind_spots = false;
-    }
+    trace.limits.blind_spots = ends_unseen || (trace.limits.blind_spots && own_place.is_none());
     trace.groups = with_members(tables.groups, declared);
     trace.rank = own_place.and_then(|(group, own)| trace.groups[group as usize].members.get(own));
     trace.stream = Arc::new(Stream { calls, ..tables.stream });

@@ -32,7 +32,7 @@ pub fn apply(dump: &Trace, calls: &mut [Call], signatures: &[Signature], groups:
         }
         if let Some(pending) = pending_transfers.get_mut(&(group, signature.op, signature.root)) {
             // The very last call may be blocked before the backend took note of it.
-            let finished = signature.backend != "gloo" && index < last;
+            let finished = signature.backend == "nccl" && index < last;
             call.state = pending.pop().unwrap_or(if finished { State::Done } else { State::Issued });
         } else if let Some(seq) = known(call.backend_seq) {
             let done = finished.get(&group).is_some_and(|&latest| seq <= latest);

@@ -1,0 +1,48 @@
+"""What a release promised. A failure here is a break: mend the product, and never these files."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import tracediff
+from tests.promises.interface import interface
+from tests.support.cli import ROOT, TRACES
+from tests.support.synthetic import write_grid
+
+HERE = Path(__file__).parent
+
+
+def test_the_interface_is_the_listed_one():
+    listed, actual = set((HERE / "interface.txt").read_text().splitlines()), set(interface())
+    assert listed - actual == set(), "this was promised"
+    assert actual - listed == set(), "add this to interface.txt, and so promise it"
+
+
+def test_reports_follow_the_schema(tmp_path):
+    schema = json.loads((ROOT / "docs/report.schema.json").read_text())
+    (write_grid(tmp_path) / "nccl_trace_rank_5").unlink()
+    for path in (*filter(Path.is_dir, TRACES.iterdir()), tmp_path):
+        jsonschema.validate(tracediff.analyze(path).to_dict(), schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(tracediff.analyze(tmp_path).to_dict() | {"findings": [{"kind": "deadlock"}]}, schema)
+
+
+def test_a_recording_of_format_1_opens_whole():
+    report = tracediff.analyze(HERE / "format-1")
+    (finding,) = report.findings
+    assert (finding.kind, finding.culprit_ranks, finding.collective.seq) == ("autograd-divergence", [1], 12)
+    assert (finding.causes[0].code, finding.backward.modules) == ("if has_images:", ["image_head"])
+    assert report.ranks.select("whole", "collectives", "optimizer_steps").rows() == [
+        (True, 12, 3 + (rank == 1)) for rank in range(4)
+    ]
+
+
+def test_the_stubs_describe_the_core():
+    pytest.importorskip("mypy")
+    command = [sys.executable, "-m", "mypy.stubtest", "--mypy-config-file=pyproject.toml", "tracediff._core"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stdout
