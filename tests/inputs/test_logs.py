@@ -15,6 +15,7 @@ DRESSINGS = {
         f"\x1b[36m(Worker pid=77)\x1b[0m {line.replace('Watchdog', chr(27) + '[31mWatchdog')}\n"
     ),
     "after-a-progress-bar": lambda rank, line: f" 40%|████ | 4/10\r{line}\n",
+    "from-a-web-page": lambda rank, line: line.replace(" ", "\xa0") + "\n",
     "no-rank-prefix": lambda rank, line: line.partition(":")[2] + "\n",
 }
 

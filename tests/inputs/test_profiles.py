@@ -1,5 +1,7 @@
 """NCCL profiler traces."""
 
+import re
+
 import pytest
 
 import tracediff
@@ -41,6 +43,11 @@ def test_a_cut_trace_is_a_gap(tmp_path, share):
     traces = [profile(rank, 3, range(4), sizes) for rank in range(3)]
     traces[1] = traces[1][: int(share * len(traces[1]))]
     assert verdict(write(tmp_path, *traces)) == [("damaged-input", [])]
+
+
+def test_numbers_may_be_written_as_text(tmp_path):
+    traces = (re.sub(r'("(?:ts|dur|rank)": )(\d+)', r'\1"\2"', profile(rank, 2, range(3))) for rank in range(2))
+    assert tracediff.analyze(write(tmp_path, *traces)).ranks.select("rank", "collectives").rows() == [(0, 6), (1, 6)]
 
 
 def test_one_rank_of_many_accuses_no_one(tmp_path):

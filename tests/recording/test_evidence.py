@@ -174,7 +174,7 @@ def test_a_split_waits_for_every_member(ranks):
     split = "dist.distributed_c10d._get_default_group().bound_device_id = torch.device('cpu', 0)\n"
     split += (
         "time.sleep(1e6 * (rank == LATE))\ndist.all_reduce(x, group=dist.split_group(split_ranks=[[0, 1], [2, 3]]))"
-    split += "\ndist.barrier()"
     )
+    split += "\ndist.barrier()"
     assert_quiet(tracediff.analyze(ranks(program(f"LATE = None\n{split}"), 4).succeed().traces))
     assert verdict(ranks(program(f"LATE = 3\n{split}"), 4).report()) == [("rank-stuck", [3])]

@@ -98,7 +98,13 @@ def _causes(causes: list[Cause]) -> list[Line]:
     if first.ways:
         lines.append([(" " * (len(str(first.line)) + 7) + words.ways(first), "yellow")])
     for cause in causes[1:]:
-        lines.append([(f"  see also {cause.file}:{cause.line}", "dim"), (f"  {(cause.code or '')[:70]}", "dim")])
+        code = cause.code or ""
+        lines.append(
+            [
+                (f"  see also {cause.file}:{cause.line}", "dim"),
+                (f"  {code[:67]}..." if len(code) > 70 else f"  {code}", "dim"),
+            ]
+        )
     return lines
 
 

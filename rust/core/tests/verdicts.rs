@@ -172,6 +172,10 @@ fn a_rank_that_may_be_reading_from_its_gpu_is_only_a_suspect() {
 
 #[test]
 fn the_stage_that_cut_its_step_short_is_the_culprit() {
-    let ranks = [("b s1 s1 b s1 s1", Blocked), ("b v0 s2 v0 s2 b v0 s2 b", Blocked), ("b v1 v1 b v1 v1", Blocked)];
+    let ranks = [
+        ("b s1 s1 b s1 s1 b s1 s1", Blocked),
+        ("b v0 s2 v0 s2 b v0 s2 v0 s2 b v0 s2 b", Blocked),
+        ("b v1 v1 b v1 v1 b v1 v1", Blocked),
+    ];
     check(plan(&[], &ranks), "deadlock", &[1], &[]);
 }

@@ -12,7 +12,9 @@ use crate::model::*;
 use crate::report::{Finding, Severity, Side};
 
 pub fn check(case: &Case, verdict: &mut Verdict) {
-    let kinds: [(fn(&Case, usize) -> bool, fn(&Case, &[usize], &Wait) -> Finding); 4] = [
+    type Applies = fn(&Case, usize) -> bool;
+    type Describe = fn(&Case, &[usize], &Wait) -> Finding;
+    let kinds: [(Applies, Describe); 4] = [
         (|case, who| case.waits.lost[who].is_some() && has_hung_waiter(case, who), device_stuck),
         (|case, who| case.standings[who] == Standing::Finished && is_missed(case, who), finished),
         (|case, who| case.trace(who).story.is_none() && case.waits.lost[who].is_none(), idle),

@@ -73,12 +73,12 @@ fn deadlock(case: &Case, knot: &Knot, waits: &[&Wait]) -> Finding {
     let history = History::new(&case.job, &case.alignment, &[sides.concat(), witnesses.clone()].concat());
     let by_transfer = |point: &Point| case.trace(point.who).signature(point.call.unwrap_or(0)).op.is_transfer();
     let only_collectives = sides.iter().all(|side| !by_transfer(&side[0]));
-    if sides.len() == 2 && only_collectives {
-        if let Some(finding) =
+    if sides.len() == 2
+        && only_collectives
+        && let Some(finding) =
             backward::explain(case, &history, &sides).or_else(|| shift::explain(case, &history, &sides))
-        {
-            return finding;
-        }
+    {
+        return finding;
     }
     let judgement = judge_cycle(case, &history, &sides, &witnesses, only_collectives);
     let candidates = judgement.theirs.first().into_iter().chain(judgement.ours.first());
@@ -145,7 +145,8 @@ fn judge_cycle(
     };
     let by_habit = |habit: &dyn Fn(Point) -> Habit| {
         let all_known = sides.iter().all(|side| habit(side[0]) != Habit::Unknown);
-        split(&|side| all_known && habit(side[0]) == Habit::Left)
+        // Where most ranks did something new, it may be the one that did not that is wrong.
+        split(&|side| all_known && habit(side[0]) == Habit::Left).filter(|few| few.ours.len() <= few.theirs.len())
     };
     let by_last_steps = || match sides {
         [_, _] => judge::by_habit(case, history, sides).and_then(|right| split(&|side| side != sides[right])),

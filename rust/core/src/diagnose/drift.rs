@@ -67,16 +67,19 @@ fn unreduced_steps(trace: &Trace) -> Vec<&Mark> {
     steps
 }
 
+/// Each parameter's name and checksum.
+type Version<'a> = &'a [(String, u32)];
+
 /// The first step and parameter at which checksums of replicated parameters differ.
 pub fn check_checksums(case: &Case, verdict: &mut Verdict) {
-    let mut rounds: BTreeMap<(u32, &str), BTreeMap<&[(String, u32)], Vec<usize>>> = BTreeMap::new();
+    let mut rounds: BTreeMap<(u32, &str), BTreeMap<Version, Vec<usize>>> = BTreeMap::new();
     for who in case.job.everyone() {
         for sums in case.trace(who).story.iter().flat_map(|story| &story.checksums) {
             rounds.entry((sums.step, &sums.group)).or_default().entry(&sums.parameters).or_default().push(who);
         }
     }
     let Some((&(step, group), values)) = rounds.iter().find(|(_, values)| values.len() > 1) else { return };
-    let mut sides: Vec<(&[(String, u32)], &Vec<usize>)> = values.iter().map(|(sums, whos)| (*sums, whos)).collect();
+    let mut sides: Vec<(Version, &Vec<usize>)> = values.iter().map(|(sums, whos)| (*sums, whos)).collect();
     sides.sort_by_key(|(_, whos)| (std::cmp::Reverse(whos.len()), whos[0]));
     let differs = |index: usize| sides.iter().any(|(sums, _)| sums.get(index) != sides[0].0.get(index));
     let names: Vec<&str> =

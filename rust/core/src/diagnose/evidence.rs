@@ -21,7 +21,8 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
         None => Some("no process of the job used torch in a way that is recorded".into()),
         Some(_) if job.world_size == Some(1) && comparable == 1 => None,
         Some(_) if comparable < 2 => {
-            Some(format!("only {} can be read whole, so there is nothing to compare", plural(comparable, "rank")))
+            let count = if comparable == 0 { "no" } else { "only one" };
+            Some(format!("{count} rank can be read whole, so there is nothing to compare"))
         }
         Some(Source::Log) => Some("the log shows no collective that timed out".into()),
         Some(Source::Journal) if job.traces.iter().all(|trace| trace.limits.cut) => {

@@ -53,7 +53,7 @@ pub fn since_last_meeting(history: &History, point: Point) -> Habit {
     let current: Vec<_> = (last..=now).map(token).collect();
     match &stretches[..] {
         _ if stretches.iter().any(|stretch| stretch.starts_with(&current)) => Habit::Kept,
-        [usual, rest @ ..] if rest.iter().all(|stretch| stretch == usual) => Habit::Left,
+        [usual, rest @ ..] if !rest.is_empty() && rest.iter().all(|stretch| stretch == usual) => Habit::Left,
         _ => Habit::Unknown,
     }
 }

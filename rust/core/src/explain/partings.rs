@@ -102,7 +102,8 @@ impl<'a> Path<'a> {
 
 /// Each line that the two paths left by different ways, with the first such visit: its number and its two places.
 fn differing<'a>(a: &Path<'a>, b: &Path<'a>) -> Vec<(&'a Line, usize, [usize; 2])> {
-    let mut theirs: FxHashMap<&Line, (usize, Vec<(usize, u32)>)> = FxHashMap::default();
+    type Visits = Vec<(usize, u32)>;
+    let mut theirs: FxHashMap<&Line, (usize, Visits)> = FxHashMap::default();
     b.moves().for_each(|(position, line, to)| theirs.entry(line).or_default().1.push((position, to)));
     let mut found = Vec::new();
     for (position, line, to) in a.moves().filter(|(_, line, _)| line.line != OUTSIDE) {

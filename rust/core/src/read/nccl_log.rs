@@ -34,7 +34,7 @@ struct Patterns {
 
 static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| {
     let regex = |pattern| Regex::new(pattern).expect("a valid pattern");
-    let words = ["WorkNCCL(", "ast enqueued", "Stack trace of the failed", "ProcessGroupNCCL initialization"];
+    let words = ["WorkNCCL(", "enqueued", "collective:", "initialization"];
     Patterns {
         interesting: AhoCorasick::new(words).expect("valid words"),
         colour: regex(r"\x1b\[[0-9;]*[A-Za-z]"),
@@ -91,7 +91,8 @@ fn read(input: &mut dyn Read, _: Depth) -> Parsed {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,
             Err(error) => return Err(error.to_string()),
             Ok(_) if log.stack_of.is_some() || PATTERNS.interesting.is_match(&line) => {
-                log.line(&PATTERNS.colour.replace_all(&String::from_utf8_lossy(&line), ""));
+                // A log that was copied from a web page has hard spaces.
+                log.line(&PATTERNS.colour.replace_all(&String::from_utf8_lossy(&line), "").replace('\u{a0}', " "));
             }
             Ok(_) => {}
         }

@@ -116,7 +116,8 @@ fn edits(before: &[Item], after: &[Item]) -> Vec<(&'static str, Pair)> {
     let mut removed: Vec<Item> = unequal.iter().filter_map(|pair| pair.0).collect();
     let mut added: Vec<Item> = unequal.iter().filter_map(|pair| pair.1).collect();
     let mut found = Vec::new();
-    let matchers: [(&str, fn(&Item) -> u32); 2] = [("reordered", |item| item.exact), ("resized", |item| item.kind)];
+    type Identity = fn(&Item) -> u32;
+    let matchers: [(&str, Identity); 2] = [("reordered", |item| item.exact), ("resized", |item| item.kind)];
     for (name, id) in matchers {
         removed.retain(|old| {
             let twin = added.iter().position(|new| id(new) == id(old)).map(|index| added.remove(index));

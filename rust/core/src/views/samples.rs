@@ -31,7 +31,8 @@ pub struct Tally {
 /// Passes are the same if they begin at the same line for the same time, over datasets of one length.
 pub fn passes(case: &Case) -> Vec<JointPass> {
     type Key = (Option<Line>, Option<u64>, u32);
-    let mut joint: BTreeMap<Key, (usize, Vec<(Rank, &Pass)>)> = BTreeMap::new();
+    type Parts<'a> = Vec<(Rank, &'a Pass)>;
+    let mut joint: BTreeMap<Key, (usize, Parts)> = BTreeMap::new();
     for (who, trace) in case.job.traces.iter().enumerate() {
         for (order, pass) in trace.story.iter().flat_map(|story| &story.passes).enumerate() {
             let frame = trace.stream.sites[pass.site as usize].user_frame();
@@ -45,7 +46,7 @@ pub fn passes(case: &Case) -> Vec<JointPass> {
     }
     let mut joint: Vec<_> = joint.into_iter().collect();
     joint.sort_by_key(|(_, (order, _))| *order);
-    let describe = |((place, dataset_length, ordinal), (_, parts)): (Key, (usize, Vec<(Rank, &Pass)>))| {
+    let describe = |((place, dataset_length, ordinal), (_, parts)): (Key, (usize, Parts))| {
         let indexed = parts.iter().any(|(_, pass)| !pass.indices.is_empty());
         let whole = indexed && parts.iter().all(|(_, pass)| pass.finished) && case.job.missing_ranks().is_empty();
         JointPass {

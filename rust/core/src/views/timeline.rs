@@ -176,7 +176,8 @@ pub struct Sync {
 pub fn syncs(case: &Case) -> Vec<Sync> {
     let last = last_arrivals(case);
     type Totals = BTreeMap<Rank, (u64, u64, i64)>;
-    let mut lines: BTreeMap<(Option<(&Text, u32)>, Op, &str, usize), (Totals, bool)> = BTreeMap::new();
+    type Key<'a> = (Option<(&'a Text, u32)>, Op, &'a str, usize);
+    let mut lines: BTreeMap<Key, (Totals, bool)> = BTreeMap::new();
     for row in call_rows(case) {
         let place = row.site.user_frame().map(|frame| (&frame.file, frame.line));
         // All of a wrapper's buckets or units are one entry.
@@ -190,10 +191,7 @@ pub fn syncs(case: &Case) -> Vec<Sync> {
         totals.2 = totals.2.saturating_add(arrival.map_or(0, |(last, own)| last.at.saturating_sub(own.issued)));
         *same_clock &= arrival.is_none_or(|(last, _)| last.one_host);
     }
-    let sync = |((place, op, wrapper, group), (ranks, same_clock)): (
-        (Option<(&Text, u32)>, Op, &str, usize),
-        (Totals, bool),
-    )| Sync {
+    let sync = |((place, op, wrapper, group), (ranks, same_clock)): (Key, (Totals, bool))| Sync {
         place: place.map(|(file, line)| Line { file: file.clone(), line }),
         op: op.name(),
         purpose: wrapper.into(),

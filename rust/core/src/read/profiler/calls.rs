@@ -27,8 +27,8 @@ pub fn build(mut found: Found) -> Result<Option<Trace>, String> {
     let (info, base) = (metadata("distributedInfo"), metadata("baseTimeNanoseconds").as_i64().unwrap_or(0));
     let mut trace = Trace { source: Source::Profiler, ..Trace::default() };
     let plausible = |number| plausible_rank(number).ok_or("claims a rank or a world size that no real job has");
-    trace.rank = info["rank"].as_i64().filter(|&rank| rank >= 0).map(plausible).transpose()?;
-    trace.world_size = info["world_size"].as_i64().filter(|&size| size > 0).map(plausible).transpose()?;
+    trace.rank = integer(&info["rank"]).filter(|&rank| rank >= 0).map(plausible).transpose()?;
+    trace.world_size = integer(&info["world_size"]).filter(|&size| size > 0).map(plausible).transpose()?;
     trace.identity.token = metadata("tracediff")["token"].as_str().unwrap_or("").into();
     trace.identity.host = metadata("host_name").as_str().unwrap_or("").into();
     trace.identity.pid = found.pid;

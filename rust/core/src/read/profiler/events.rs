@@ -25,9 +25,9 @@ pub struct Raw<'a> {
     #[serde(default)]
     tid: Value,
     #[serde(default)]
-    ts: f64,
+    ts: Value,
     #[serde(default)]
-    dur: f64,
+    dur: Value,
     #[serde(default)]
     args: Args,
 }
@@ -111,10 +111,11 @@ impl Found {
         if raw.ph != "X" || on_gpu || raw.cat == "python_function" {
             return;
         }
-        let nanoseconds = |micros: f64| {
+        let nanoseconds = |micros: &Value| {
+            let micros = micros.as_f64().or_else(|| micros.as_str()?.parse().ok()).unwrap_or(0.0);
             (micros.trunc() as i64).saturating_mul(1000).saturating_add((micros.fract() * 1e3).round() as i64)
         };
-        let (start, duration) = (nanoseconds(raw.ts), nanoseconds(raw.dur.max(0.0)));
+        let (start, duration) = (nanoseconds(&raw.ts), nanoseconds(&raw.dur).max(0));
         let (end, thread) = (start.saturating_add(duration), integer(&raw.tid).unwrap_or(0));
         if let Some(number) = raw.name.strip_prefix("ProfilerStep#") {
             return self.steps.extend(number.parse().ok().map(|number| (start, end, number)));
