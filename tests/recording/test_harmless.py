@@ -33,6 +33,8 @@ MESH = "mesh = dist.device_mesh.init_device_mesh('cpu', (world,))\n"
 WRAPPERS = {
     "ddp": "model = DDP(net)",
     "fsdp2": MESH + "from torch.distributed.fsdp import fully_shard\nmodel = fully_shard(net, mesh=mesh)",
+    "fsdp1": "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, wrap\n"
+    + "model = FSDP(net, device_id=torch.device('cpu'), auto_wrap_policy=wrap.ModuleWrapPolicy({nn.Linear}))",
     "dtensor": MESH
     + "from torch.distributed.tensor.parallel import *\n"
     + "model = parallelize_module(net, mesh, {'0': ColwiseParallel(), '3': RowwiseParallel()})",
@@ -63,12 +65,13 @@ def results(job):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_losses_weights_and_compilations_are_identical(ranks, wrapper):
-    if wrapper == "fsdp2" and torch.__version__ < "2.8":
-        pytest.skip("FSDP2 does not run on the CPU")
+    if wrapper.startswith("fsdp") and torch.__version__ < "2.8":
+        pytest.skip("FSDP does not run on the CPU")
     source = program(TRAIN.format(wrap=WRAPPERS[wrapper], seed=0 if wrapper == "dtensor" else "rank"))
     plain = ranks(source, 2, record=None).succeed()
     recorded = ranks(source, 2, record={"checksum_every": 1}).succeed()
-    assert len(results(plain)) == 22 and results(recorded) == results(plain)
+    # FSDP1 keeps each layer's weight and bias in one parameter.
+    assert len(results(plain)) == (18 if wrapper == "fsdp1" else 22) and results(recorded) == results(plain)
     assert "tracediff" not in recorded.logs()
     report = tracediff.analyze(recorded.traces)
     assert_quiet(report)

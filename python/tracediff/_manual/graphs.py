@@ -112,7 +112,20 @@ ENTRIES = (
             ),
             Remedy(
                 f"{_EVERY_MODULE}; DeepSpeed reduces whichever gradients arrive, so they must be the same on all ranks",
-                "",
+                """
+                 import deepspeed
+                 deepspeed.ops.__compatible_ops__.clear()  # Spares this example the compiling of an op.
+                 model = Net()
+                 zero = {"stage": 2, "reduce_bucket_size": 1000}
+                 config = {"train_batch_size": 12, "zero_optimization": zero, "zero_allow_untested_optimizer": True}
+                 engine, *_ = deepspeed.initialize(model=model, optimizer=sgd(model), config=config)
+                 for step in range(4):
+                     has_images = (rank, step) != (1, 3)
+                -    text_loss, image_loss = engine(x, images=has_images)
+                +    text_loss, image_loss = engine(x)
+                     engine.backward(text_loss + image_loss * has_images)
+                     engine.step()
+                """,
                 "*",
                 "DeepSpeed",
                 "Under DeepSpeed",

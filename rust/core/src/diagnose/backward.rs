@@ -14,7 +14,7 @@ pub fn explain(case: &Case, history: &History, sides: &[Vec<Point>]) -> Option<F
     // With `find_unused_parameters`, unreached parameters are allowed and explain nothing.
     let lacks = |lacking: Point, full: Point| {
         let allowed = case.trace(lacking.who).story.as_ref()?.setup.find_unused_parameters;
-        let by_wrapper = !case.trace(full.who).site(full.call?).purpose.is_empty();
+        let by_wrapper = case.trace(full.who).site(full.call?).is_by_wrapper();
         lack(history, lacking, full).filter(|_| !(allowed && by_wrapper))
     };
     let pairs = (0..sides.len().min(8)).flat_map(|full| (0..sides.len().min(8)).map(move |other| (full, other)));
@@ -23,8 +23,8 @@ pub fn explain(case: &Case, history: &History, sides: &[Vec<Point>]) -> Option<F
     let reference = sides[full][0];
     let others = sides.iter().enumerate().filter(|(index, _)| *index != full).flat_map(|(_, side)| side);
     let lacking: Vec<Point> = others.copied().filter(|&point| lacks(point, reference).is_some()).collect();
-    // DDP and FSDP need a gradient for every parameter, so who lacks one is wrong however many they are.
-    let by_wrapper = !case.trace(reference.who).site(reference.call?).purpose.is_empty();
+    // A wrapper needs a gradient for every parameter, so who lacks one is wrong however many they are.
+    let by_wrapper = case.trace(reference.who).site(reference.call?).is_by_wrapper();
     let judgement = if by_wrapper && !lack.parameters.is_empty() && lacks(reference, lacking[0]).is_none() {
         Judgement::against(lacking.clone(), sides[full].clone())
     } else {

@@ -61,14 +61,15 @@ fn passes(story: &Story, after: usize, before: usize) -> Vec<Pass<'_>> {
     passes
 }
 
-/// `full` is at a call made by its backward pass. `None` if `lacking` ran no such pass, or one that lacks nothing.
+/// `full` is at a call made for its backward pass. `None` if `lacking` ran no such pass, or one that lacks nothing.
 pub fn lack(history: &History, lacking: Point, full: Point) -> Option<Lack> {
     let of = |point: Point| {
         let window = history.window(point, 0)?;
         Some(passes(history.story(point.who)?, window.start, window.end))
     };
     let (ours, theirs) = (of(lacking)?, of(full)?);
-    let reference = theirs.last().filter(|pass| pass.end.is_none())?;
+    let site = history.job.traces[full.who].site(full.call?);
+    let reference = theirs.last().filter(|pass| pass.end.is_none() || site.is_zero_bucket())?;
     // A pass that is still running, but at no call, may yet get there.
     let pass = ours.get(theirs.len() - 1).filter(|pass| pass.end.is_some() || lacking.call.is_some())?;
     if pass.nodes.is_empty() || reference.nodes.is_empty() {
@@ -78,16 +79,17 @@ pub fn lack(history: &History, lacking: Point, full: Point) -> Option<Lack> {
     let count = |pass: &Pass, name: &str| pass.nodes.get(name).copied().unwrap_or(0);
     let nodes = names.into_iter().map(|name| (name.to_owned(), count(pass, name), count(reference, name)));
     let nodes: Vec<(String, u32, u32)> = nodes.filter(|(_, ours, theirs)| ours != theirs).collect();
-    let parameters: Vec<String> =
-        reference.parameters.difference(&pass.parameters).map(|&name| name.to_owned()).collect();
+    // A reduction after the pass also takes what earlier passes have accumulated.
+    let accumulated = |name: &str| reference.end.is_some() && ours.iter().any(|pass| pass.parameters.contains(name));
+    let unreached = reference.parameters.difference(&pass.parameters).filter(|name| !accumulated(name));
+    let parameters: Vec<String> = unreached.map(|&name| name.to_owned()).collect();
     let forward_nodes = |point: Point, pass: &Pass| {
         let mut marks = history.story(point.who)?.marks_in(0..pass.start).rev();
         marks.find(|(_, mark)| mark.kind == MarkKind::ForwardEnd && mark.detail > 0).map(|(_, mark)| mark.detail)
     };
     let same_forward =
         forward_nodes(lacking, pass).zip(forward_nodes(full, reference)).map(|(ours, theirs)| ours >= theirs);
-    let caller = &history.job.traces[full.who].site(full.call?).autograd_node;
-    let lacks_caller = nodes.iter().any(|(name, ours, theirs)| name == caller && ours < theirs);
+    let lacks_caller = nodes.iter().any(|(name, ours, theirs)| *name == site.autograd_node && ours < theirs);
     (!parameters.is_empty() || lacks_caller).then_some(Lack {
         parameters,
         nodes,

@@ -244,6 +244,16 @@ impl Site {
     pub fn user_frames(&self) -> impl Iterator<Item = &Frame> {
         self.stack.iter().filter(|frame| frame.user)
     }
+
+    /// DeepSpeed's ZeRO reduces whichever gradients have arrived, during the backward pass and just after it.
+    pub fn is_zero_bucket(&self) -> bool {
+        self.stack.iter().any(|frame| frame.function.ends_with("_ipg_grads") && frame.file.contains("deepspeed"))
+    }
+
+    /// DDP, FSDP or DeepSpeed made the call for a model's parameters.
+    pub fn is_by_wrapper(&self) -> bool {
+        !self.purpose.is_empty() || self.is_zero_bucket()
+    }
 }
 
 /// What is known of a call's completion.
