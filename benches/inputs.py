@@ -3,6 +3,7 @@
 import gzip
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -42,11 +43,15 @@ class Inputs:
         folder = self._folder / name
         if not folder.exists():
             self._folder.mkdir(parents=True, exist_ok=True)
-            if generator and self._generators:
-                command = [sys.executable, str(self._generators / generator), str(folder), *options]
-                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            else:
-                write(folder)
+            # An interrupted run must not leave half an input to be measured later.
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                draft = Path(scratch, name)
+                if generator and self._generators:
+                    command = [sys.executable, str(self._generators / generator), str(draft), *options]
+                    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+                else:
+                    write(draft)
+                draft.rename(folder)
         return folder
 
 
