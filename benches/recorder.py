@@ -1,9 +1,12 @@
 """What recording costs: python -m benches.recorder [overhead] [flood] [soak]"""
 
+import contextlib
+import itertools
 import os
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tracediff
@@ -13,25 +16,40 @@ from tests.support.ranks import free_port, loopback
 JOBS = Path(__file__).with_name("jobs")
 
 
-def launch(job: str, argument: int, ranks: int, recording: list[object] | None) -> list[float]:
+def launch(job: str, arguments: list[object], ranks: int, recording: list[object] | None) -> list[float]:
     torchrun = [Path(sys.executable).with_name("torchrun"), "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     recorder = [] if recording is None else [TRACEDIFF, "run", *recording, "--"]
-    return list(
-        map(float, once([*recorder, *torchrun, f"--nproc-per-node={ranks}", JOBS / job, argument]).output.split())
-    )
+    cost = once([*recorder, *torchrun, f"--nproc-per-node={ranks}", JOBS / job, *arguments])
+    return list(map(float, cost.output.split()))
+
+
+def step_by_step(detail: str | None) -> tuple[float, float]:
+    """The CPU time of a step, unrecorded and recorded. The two jobs take turns, so the machine's drift hits both."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as pipes, ThreadPoolExecutor() as pool:
+        first, second = f"{scratch}/first", f"{scratch}/second"
+        for turn, rank in itertools.product((first, second), range(2)):
+            os.mkfifo(f"{turn}{rank}")
+            pipe = pipes.enter_context(open(f"{turn}{rank}", "r+b", buffering=0))
+            pipe.write(b"." if turn == first else b"")
+        recording = None if detail is None else ["-o", f"{scratch}/recording", "--detail", detail]
+        plain = pool.submit(launch, "transformer.py", [first, second], 2, None)
+        recorded = pool.submit(launch, "transformer.py", [second, first], 2, recording)
+        return plain.result()[0], recorded.result()[0]
 
 
 def overhead(folder: Path) -> None:
-    modes = {"plain": None} | {detail: ["-o", folder, "--detail", detail] for detail in ("collectives", "autograd")}
-    rounds = [{name: launch("transformer.py", 100, 2, mode)[0] for name, mode in modes.items()} for _ in range(7)]
-    row("CPU time of a step, unrecorded", f"{1000 * statistics.median(times['plain'] for times in rounds):.0f} ms")
-    for name in list(modes)[1:]:
-        shares = sorted(times[name] / times["plain"] - 1 for times in rounds)
-        row(f"--detail {name}", f"{statistics.median(shares):+.1%} (rounds from {shares[0]:+.1%} to {shares[-1]:+.1%})")
+    for detail in ("autograd", "collectives", None):
+        rounds = [step_by_step(detail) for _ in range(5)]
+        shares = sorted(recorded / plain - 1 for plain, recorded in rounds)
+        row(
+            f"--detail {detail}" if detail else "unrecorded against itself",
+            f"{statistics.median(shares):+.1%} (rounds from {shares[0]:+.1%} to {shares[-1]:+.1%}) "
+            f"of {1000 * statistics.median(plain for plain, _ in rounds):.0f} ms",
+        )
 
 
 def endure(work: str, job: str, argument: int, ranks: int, folder: Path) -> None:
-    memory = launch(job, argument, ranks, ["-o", folder, "--journal-megabytes", 16])
+    memory = launch(job, [argument], ranks, ["-o", folder, "--journal-megabytes", 16])
     report = tracediff.analyze(folder)
     largest = max(file.stat().st_size for file in folder.rglob("*.tdj")) / 2**20
     count = report.groups["collectives"].max()

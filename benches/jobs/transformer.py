@@ -1,4 +1,7 @@
-"""Trains a DDP transformer, and prints the CPU time of a step, that of the launchers included."""
+"""Trains a DDP transformer, and prints the CPU time of a step, that of the launchers included.
+
+Before each step it waits for its turn on one named pipe, and afterwards passes the turn on through another.
+"""
 
 import os
 import sys
@@ -21,18 +24,21 @@ torch.manual_seed(0)
 encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True), 4)
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Embedding(256, 128), encoder, nn.Linear(128, 256)))
 optimizer = torch.optim.AdamW(model.parameters())
+own_turn, next_turn = (os.open(f"{pipe}{dist.get_rank()}", os.O_RDWR) for pipe in sys.argv[1:])
 
 
 def train(steps: int) -> None:
     for tokens in torch.utils.data.DataLoader(torch.randint(256, (steps * 12, 64)), batch_size=12):
+        os.read(own_turn, 1)
         loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         dist.all_reduce(loss.detach())
+        os.write(next_turn, b".")
 
 
-steps = int(sys.argv[1])
+steps = 100
 train(10)
 before = cpu_seconds()
 train(steps)
