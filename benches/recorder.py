@@ -14,6 +14,7 @@ from benches.measure import TRACEDIFF, once, row
 from tests.support.ranks import free_port, loopback
 
 JOBS = Path(__file__).with_name("jobs")
+STEP_SECONDS = 0.1
 
 
 def launch(job: str, arguments: list[object], ranks: int, recording: list[object] | None) -> list[float]:
@@ -23,7 +24,7 @@ def launch(job: str, arguments: list[object], ranks: int, recording: list[object
     return list(map(float, cost.output.split()))
 
 
-def step_by_step(detail: str | None) -> tuple[float, float]:
+def step_by_step(detail: str | None, batch: int) -> tuple[float, float]:
     """The CPU time of a step, unrecorded and recorded. The two jobs take turns, so the machine's drift hits both."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as pipes, ThreadPoolExecutor() as pool:
         first, second = f"{scratch}/first", f"{scratch}/second"
@@ -32,14 +33,15 @@ def step_by_step(detail: str | None) -> tuple[float, float]:
             pipe = pipes.enter_context(open(f"{turn}{rank}", "r+b", buffering=0))
             pipe.write(b"." if turn == first else b"")
         recording = None if detail is None else ["-o", f"{scratch}/recording", "--detail", detail]
-        plain = pool.submit(launch, "transformer.py", [first, second], 2, None)
-        recorded = pool.submit(launch, "transformer.py", [second, first], 2, recording)
+        plain = pool.submit(launch, "transformer.py", [batch, first, second], 2, None)
+        recorded = pool.submit(launch, "transformer.py", [batch, second, first], 2, recording)
         return plain.result()[0], recorded.result()[0]
 
 
-def overhead(folder: Path) -> None:
+def overhead() -> None:
+    batch = round(16 * STEP_SECONDS / step_by_step(None, 16)[0])
     for detail in ("autograd", "collectives", None):
-        rounds = [step_by_step(detail) for _ in range(5)]
+        rounds = [step_by_step(detail, batch) for _ in range(5)]
         shares = sorted(recorded / plain - 1 for plain, recorded in rounds)
         row(
             f"--detail {detail}" if detail else "unrecorded against itself",
@@ -48,25 +50,25 @@ def overhead(folder: Path) -> None:
         )
 
 
-def endure(work: str, job: str, argument: int, ranks: int, folder: Path) -> None:
-    memory = launch(job, [argument], ranks, ["-o", folder, "--journal-megabytes", 16])
-    report = tracediff.analyze(folder)
-    largest = max(file.stat().st_size for file in folder.rglob("*.tdj")) / 2**20
-    count = report.groups["collectives"].max()
+def endure(work: str, job: str, argument: int, ranks: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        memory = launch(job, [argument], ranks, ["-o", folder, "--journal-megabytes", 16])
+        report = tracediff.analyze(folder)
+        largest = max(file.stat().st_size for file in Path(folder).rglob("*.tdj")) / 2**20
+        count = report.groups["collectives"].max()
     row(work, f"{report.status}, {count!r} collectives; MB after each tenth: {memory}; journal {largest:.1f} of 16 MB")
 
 
-def flood(folder: Path) -> None:
-    endure("a million collectives", "flood.py", 1_000_000, 1, folder)
+def flood() -> None:
+    endure("a million collectives", "flood.py", 1_000_000, 1)
 
 
-def soak(folder: Path) -> None:
-    endure("a soak of 20 minutes", "soak.py", 20, 2, folder)
+def soak() -> None:
+    endure("a soak of 20 minutes", "soak.py", 20, 2)
 
 
 if __name__ == "__main__":
     os.environ.update(loopback(), BENCH_PID=str(os.getpid()))
     for part in (overhead, flood, soak):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
-            with tempfile.TemporaryDirectory() as scratch:
-                part(Path(scratch))
+            part()

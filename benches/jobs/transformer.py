@@ -24,11 +24,12 @@ torch.manual_seed(0)
 encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True), 4)
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Embedding(256, 128), encoder, nn.Linear(128, 256)))
 optimizer = torch.optim.AdamW(model.parameters())
-own_turn, next_turn = (os.open(f"{pipe}{dist.get_rank()}", os.O_RDWR) for pipe in sys.argv[1:])
+own_turn, next_turn = (os.open(f"{pipe}{dist.get_rank()}", os.O_RDWR) for pipe in sys.argv[2:])
+batch = int(sys.argv[1])
 
 
 def train(steps: int) -> None:
-    for tokens in torch.utils.data.DataLoader(torch.randint(256, (steps * 12, 64)), batch_size=12):
+    for tokens in torch.utils.data.DataLoader(torch.randint(256, (steps * batch, 64)), batch_size=batch):
         os.read(own_turn, 1)
         loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
         loss.backward()
