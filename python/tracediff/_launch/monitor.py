@@ -12,7 +12,7 @@ from tracediff._launch.tree import Tree
 #: Ranks that are still importing, or on another node, get this much longer before their peers' wait is a stall.
 START_UP_SECONDS = 60.0
 #: Aligning takes at most one part in this many of the time.
-_ALIGNING_SHARE = 200
+_ALIGNING_SHARE = 1000
 #: With no rank waiting, a job that uses this much of a core is compiling or preprocessing, not stalled.
 _BUSY_CORES = 0.25
 

@@ -18,7 +18,8 @@ from tracediff._record import guard
 if TYPE_CHECKING:
     from tracediff._record.session import Session
 
-_TICK_SECONDS = 0.1
+#: Waking costs about 0.2 ms of CPU beside a busy job, whose work has emptied the caches.
+_TICK_SECONDS = 0.25
 _WAITING_NAMES = {"wait", "synchronize", "result", "wait_tensor", "wait_all", "join", "item", "tolist", "cpu"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
