@@ -54,7 +54,7 @@ def torchfrtrace(inputs: Inputs) -> None:
 
 
 def huge(inputs: Inputs) -> None:
-    (ours,) = in_turn(analyze(inputs.dumps(16384)), rounds=1)
+    (ours,) = in_turn(analyze(inputs.dumps(16384)))
     row("16,384 dumps", f"{check(ours, f'rank {CULPRIT} never issued')}, {len(ours.output.splitlines())} lines")
 
 
