@@ -158,6 +158,23 @@ def test_a_rank_that_cannot_run_python_is_named(run, freeze):
             os.kill(pid, 0)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does such a process look ended")
+def test_a_process_that_outlives_its_main_thread_is_killed_too(run, tmp_path):
+    helper = "import ctypes, threading, time; threading.Thread(target=time.sleep, args=[200]).start()"
+    helper += "; ctypes.CDLL(None).pthread_exit(None)"
+    body = f"""
+import pathlib, subprocess
+if rank == 1:
+    helper = subprocess.Popen([sys.executable, "-c", {helper!r}], start_new_session=True)
+    pathlib.Path({str(tmp_path / "pid")!r}).write_text(str(helper.pid))
+    time.sleep(1e6)
+dist.barrier()
+"""
+    assert run(program(body), torchrun(2), "--stall-after", "3", "--on-stall", "kill").wait() == 1
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
 def test_the_cpu_backend_of_a_mixed_group_keeps_its_own_order(ranks):
     body = """
 from torch.testing._internal.distributed import fake_pg
@@ -169,7 +186,7 @@ dist.all_reduce(x, group=dist.new_group(backend="cpu:gloo,cuda:gloo"))
     assert report.collectives.filter(rank=0)["group"].to_list() == ["1/cpu", "2"]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="gloo cannot split")
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="splitting may need a GPU")
 def test_a_split_waits_for_every_member(ranks):
     split = "dist.distributed_c10d._get_default_group().bound_device_id = torch.device('cpu', 0)\n"
     split += (
