@@ -175,6 +175,17 @@ dist.barrier()
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
+@pytest.mark.parametrize("detail", ["default", "collectives"])
+def test_what_the_kill_sets_loose_is_no_evidence(run, detail):
+    stuck = "subprocess.run(['sleep', '200'])"
+    body = f"import subprocess\ndist.barrier()\nif rank == 0:\n    {stuck}\ndist.barrier()\ndist.destroy_process_group()"
+    options = ["--stall-after", "3", "--on-stall", "kill", *["--detail", detail] * (detail != "default")]
+    job = run(program(body), torchrun(2), *options)
+    assert job.wait() == 1
+    report = tracediff.analyze(job.traces)
+    assert (verdict(report), report.findings[0].causes[0].code) == ([("rank-stuck", [0])], stuck), job.output()
+
+
 def test_the_cpu_backend_of_a_mixed_group_keeps_its_own_order(ranks):
     body = """
 from torch.testing._internal.distributed import fake_pg

@@ -101,6 +101,11 @@ def test_the_job_ends_as_it_would_have(run, ending):
         assert line in job.output() or not (line.startswith("=") or "RuntimeError" in line)
 
 
+def test_no_line_runs_after_a_fatal_signal(ranks):
+    job = ranks(program("os.kill(os.getpid(), 15)\nopen('went-on', 'w').close()"), 1)
+    assert (job.join(), (job.folder / "went-on").exists()) == ([-signal.SIGTERM], False)
+
+
 @pytest.mark.parametrize(
     "trouble",
     [

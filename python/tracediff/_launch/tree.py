@@ -64,8 +64,11 @@ class Tree:
 
     def kill(self) -> None:
         """SIGTERM lets each process clear up; whatever is left after that gets SIGKILL."""
-        for process in self.alive():
-            _signal(process, signal.SIGTERM)
+        # All are paused meanwhile, or the end of one would set free another that waited for it.
+        processes = self.alive()
+        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
+            for process in processes:
+                _signal(process, number)
         deadline = time.monotonic() + _GRACE_SECONDS
         # A process in an uninterruptible wait, on a broken GPU say, outlasts even SIGKILL.
         while (left := self.alive()) and time.monotonic() < deadline + _GRACE_SECONDS:

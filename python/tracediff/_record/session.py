@@ -85,7 +85,6 @@ class Session:
         try:
             self._tracing.stop()
             self._watchdog.stop()
-            self.journal.is_dying()
             self.report_error(error)
             failed = error.code not in (None, 0) if isinstance(error, SystemExit) else self._tracing.exit_failed
             write_fact(self.journal, "exited", failed=failed)

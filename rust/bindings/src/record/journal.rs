@@ -220,7 +220,6 @@ impl Journal {
     }
 
     fn raised(&self, places: Places, name: &str, message: &str) -> PyResult<()> {
-        sentinel::record_signal(&self.sink);
         self.write_at(&places, |at, site| Record::Raised { at, site, name, message })
     }
 
@@ -248,9 +247,8 @@ impl Journal {
         }
     }
 
-    /// Records any signal that has come. Returns whether one is waiting to kill the process.
+    /// Whether a signal is waiting to kill the process.
     fn is_dying(&self) -> bool {
-        sentinel::record_signal(&self.sink);
         signals::fatal().is_some()
     }
 
@@ -260,7 +258,6 @@ impl Journal {
 
     /// Lets a signal that was put off have its way.
     fn close(&self) {
-        sentinel::record_signal(&self.sink);
         self.sink.close();
         signals::unhook();
         signals::fatal().into_iter().for_each(signals::die);

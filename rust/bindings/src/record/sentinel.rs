@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use tracediff_core::journal::Record;
+use pyo3::Python;
+use tracediff_core::journal::{Record, Writer};
 
 use super::signals;
 use super::sink::Sink;
@@ -17,9 +18,11 @@ pub fn start(sink: Arc<Sink>) -> std::io::Result<()> {
     std::thread::Builder::new().name("tracediff".into()).spawn(move || watch(&sink)).map(drop)
 }
 
-pub fn record_signal(sink: &Sink) {
-    if let Some(signal) = signals::take_noted() {
-        sink.with(|writer| writer.write(&Record::Signal { at: writer.now(), signal }));
+/// Never returns once a fatal signal has come: the thread would be dead by now, but for the evidence.
+pub fn hold_if_dying(py: Python) {
+    if let Some(signal) = signals::fatal() {
+        py.detach(|| sleep(GRACE));
+        signals::die(signal);
     }
 }
 
@@ -27,8 +30,8 @@ fn watch(sink: &Sink) {
     let (mut progress, mut next_beat) = (0, Duration::ZERO);
     for tick in 0u64.. {
         sleep(TICK);
-        record_signal(sink);
         if let Some(signal) = signals::fatal() {
+            sink.with(Writer::flush);
             sleep(GRACE);
             return signals::die(signal);
         }

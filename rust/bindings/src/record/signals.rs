@@ -97,7 +97,8 @@ mod unix {
     }
 
     pub fn take_noted() -> Option<i32> {
-        Some(NOTED.swap(0, SeqCst)).filter(|&signal| signal != 0)
+        // This runs before every record, and a load is cheaper than a swap.
+        (NOTED.load(SeqCst) != 0).then(|| NOTED.swap(0, SeqCst)).filter(|&signal| signal != 0)
     }
 
     /// A signal whose default action is still owed.

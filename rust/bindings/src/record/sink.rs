@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use tracediff_core::journal::Writer;
+use tracediff_core::journal::{Record, Writer};
 
-use super::lock;
+use super::{lock, signals};
 
 /// How many forks lie between the first recording process and this one.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
@@ -59,7 +59,13 @@ impl Sink {
         if !self.is_open() {
             return None;
         }
-        let outcome = write(lock(&self.writer).as_mut()?);
+        let outcome = lock(&self.writer).as_mut().map(|writer| {
+            // What a process does after a signal is no evidence, so nothing may be written ahead of it.
+            if let Some(signal) = signals::take_noted() {
+                writer.write(&Record::Signal { at: writer.now(), signal })?;
+            }
+            write(writer)
+        })?;
         outcome.inspect_err(|error| self.fail(&error.to_string())).ok()
     }
 

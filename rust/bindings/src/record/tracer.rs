@@ -16,9 +16,9 @@ use tracediff_core::journal::{Flow, Record};
 use tracediff_core::model::{OUTSIDE, is_communication_error};
 
 use super::journal::Journal;
-use super::lock;
 use super::sink::Sink;
 use super::stack::{self, Files, frames};
+use super::{lock, sentinel, signals};
 
 /// A running function, known by its frame or, under `sys.monitoring`, by its code.
 struct Activation {
@@ -120,9 +120,15 @@ impl Tracer {
         match (what, argument) {
             (0, _) => enter()?,
             (1, Some(info)) => self.exception(key, &info.get_item(1)?)?,
-            (2, _) if self.advance(key, || stack::line(frame)).is_none() => {
-                enter()?;
-                self.advance(key, || stack::line(frame));
+            (2, _) => {
+                if self.advance(key, || stack::line(frame)).is_none() {
+                    enter()?;
+                    self.advance(key, || stack::line(frame));
+                }
+                // A library's frame may hold a lock that saving the evidence needs.
+                if signals::fatal().is_some() && self.files.is_users(&stack::code(frame))? {
+                    sentinel::hold_if_dying(frame.py());
+                }
             }
             (3, _) => _ = self.leave(key),
             _ => {}
@@ -207,6 +213,7 @@ impl Tracer {
                 self.enter(key, Some(file));
                 self.advance(key, || line as u32)
             });
+            sentinel::hold_if_dying(code.py());
             muted != Some(true)
         })
     }

@@ -145,7 +145,8 @@ impl Replay {
             }),
             Record::PassEnd { pass } => self.pass(pass, |pass| pass.finished = true),
             Record::Snapshot { at, site, waiting } => {
-                if self.stop.is_none_or(|stop| stop.progress == self.latest_progress) {
+                // A stop may free a rank from its wait, and where it stood before is then the evidence.
+                if self.stop.is_none_or(|stop| stop.events == self.story.events.len()) {
                     self.trace.snapshot = Some(Snapshot { stack: self.stack(site)?, waiting });
                 }
                 self.latest = at;
