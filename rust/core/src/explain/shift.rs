@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::partings::{Parting, Weight};
 use super::{History, loop_end, visits};
 use crate::align::Point;
-use crate::model::{Event, Frame, Line, MarkKind, Story, known};
+use crate::model::{Event, Frame, Line, MarkKind, OUTSIDE, Story, known};
 
 /// Something that ticks once a step on every rank.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,7 +64,7 @@ fn clocks(history: &History, who: usize) -> BTreeSet<Clock> {
     let headers: BTreeSet<Line> = story
         .edges
         .iter()
-        .filter(|edge| edge.to < edge.from.line)
+        .filter(|edge| edge.to != OUTSIDE && edge.to < edge.from.line)
         .map(|edge| Line { line: edge.to, ..edge.from.clone() })
         .collect();
     for header in headers.into_iter().filter(|header| !story.muted.contains(header)) {
