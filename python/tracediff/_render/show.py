@@ -111,5 +111,5 @@ def samples(report: "Report") -> list[Line]:
     head = ["line", "sampler", "dataset", "samples read", "repeated", "dropped", "read by all", "passes"]
     lines = _table("Passes over DataLoaders", [head, *([*row, str(count)] for row, count in folded.items())])
     if any(joint["tally"] is None for joint in passes):
-        lines.append([("  - marks a pass that some rank did not finish, or a dataset without indices", "dim")])
+        lines.append([("  - marks an unfinished pass, or a dataset that has no indices or differs by rank", "dim")])
     return lines

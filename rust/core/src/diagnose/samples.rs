@@ -17,7 +17,7 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
         let samples = |count: u64| plural(count as usize, "sample");
         let (variant, what) = match () {
             _ if tally.read_by_all == length => {
-                ("unsharded", format!("every rank read all {} of its dataset", samples(length)))
+                ("unsharded", format!("every rank read all {}, unless each has a dataset of its own", samples(length)))
             }
             _ if tally.repeated > 0 => {
                 ("repeated", format!("the ranks read {} of {length} more than once", samples(tally.repeated)))

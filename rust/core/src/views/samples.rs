@@ -1,6 +1,6 @@
 //! Which samples the ranks read in each pass over a data loader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -16,7 +16,7 @@ pub struct JointPass {
     pub dataset_length: Option<u64>,
     /// Each rank with its batches and, where the dataset has indices, its samples.
     pub samples: Vec<(Rank, u32, Option<u64>)>,
-    /// Only for a pass that every rank of the job finished.
+    /// Only for a pass over one dataset that every rank of the job finished.
     pub tally: Option<Tally>,
 }
 
@@ -44,11 +44,18 @@ pub fn passes(case: &Case) -> Vec<JointPass> {
                 .push((case.job.rank(who), pass));
         }
     }
+    let ranks_of = |parts: &Parts| parts.iter().map(|(rank, _)| *rank).collect::<BTreeSet<Rank>>();
+    let mut readers: BTreeMap<Option<Line>, BTreeMap<Option<u64>, BTreeSet<Rank>>> = BTreeMap::new();
+    for ((place, length, _), (_, parts)) in &joint {
+        readers.entry(place.clone()).or_default().entry(*length).or_default().extend(ranks_of(parts));
+    }
     let mut joint: Vec<_> = joint.into_iter().collect();
     joint.sort_by_key(|(_, (order, _))| *order);
     let describe = |((place, dataset_length, ordinal), (_, parts)): (Key, (usize, Parts))| {
         let indexed = parts.iter().any(|(_, pass)| !pass.indices.is_empty());
         let whole = indexed && parts.iter().all(|(_, pass)| pass.finished) && case.job.missing_ranks().is_empty();
+        // Where a line's datasets differ in length by rank they are shards, and one index is not one sample.
+        let shared = readers[&place].values().all(|ranks| *ranks == readers[&place][&dataset_length]);
         JointPass {
             place,
             ordinal,
@@ -58,7 +65,7 @@ pub fn passes(case: &Case) -> Vec<JointPass> {
                 .iter()
                 .map(|(rank, pass)| (*rank, pass.batches, indexed.then_some(pass.indices.len() as u64)))
                 .collect(),
-            tally: dataset_length.filter(|_| whole).map(|length| tally(&parts, length)),
+            tally: dataset_length.filter(|_| whole && shared).map(|length| tally(&parts, length)),
         }
     };
     joint.into_iter().map(describe).collect()
