@@ -39,7 +39,10 @@ def judge(report: Report, baseline: Report | None, expect_ranks: int | None, str
         if changes:
             report.findings.insert(0, _compare.as_finding(changes))
             report.status, status = "faulty", FAULT
-    return Outcome(report.run_id, status, report.findings[0].summary if status else "no fault found", report)
+    reason = report.findings[0].summary if status else "no fault found"
+    if status == FAULT and report.status == "ok":
+        reason += " (a warning, which fails under --strict)"
+    return Outcome(report.run_id, status, reason, report)
 
 
 def overall(outcomes: list[Outcome]) -> int:
