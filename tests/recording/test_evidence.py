@@ -178,7 +178,9 @@ dist.barrier()
 @pytest.mark.parametrize("detail", ["default", "collectives"])
 def test_what_the_kill_sets_loose_is_no_evidence(run, detail):
     stuck = "subprocess.run(['sleep', '200'])"
-    body = f"import subprocess\ndist.barrier()\nif rank == 0:\n    {stuck}\ndist.barrier()\ndist.destroy_process_group()"
+    body = (
+        f"import subprocess\ndist.barrier()\nif rank == 0:\n    {stuck}\ndist.barrier()\ndist.destroy_process_group()"
+    )
     options = ["--stall-after", "3", "--on-stall", "kill", *["--detail", detail] * (detail != "default")]
     job = run(program(body), torchrun(2), *options)
     assert job.wait() == 1

@@ -78,14 +78,29 @@ _CAUGHT = Remedy(
     "caught",
     when="One rank catches an exception",
 )
+_BUFFERS = Remedy(
+    "to evaluate on some ranks only, call the model without its wrapper: `model.module`, or "
+    "`accelerator.unwrap_model(model)`; otherwise have all ranks take the same branch",
+    """
+     model = DDP(nn.BatchNorm1d(8))
+     if rank == 0:
+         with torch.no_grad():
+    -        model(torch.ones(2, 8))
+    +        model.module(torch.ones(2, 8))
+     dist.barrier()
+    """,
+    "buffers",
+    when="Some ranks evaluate through DDP",
+)
 CONTROL_FLOW = (_LOOP, _EARLY_STOPPING, _CAUGHT)
 
 ENTRIES = (
     Entry(
         "op-mismatch",
         "Members of a group issued different collectives at the same position",
-        "Each waits for the others to join its own call, so the job hangs or the backend aborts.",
-        (_EVERY_RANK, *CONTROL_FLOW, _LOGGING),
+        "Each waits for the others to join its own call, so the job hangs or the backend aborts. Calls of one op "
+        "count as different where they come from unrelated lines and their arguments differ.",
+        (_EVERY_RANK, *CONTROL_FLOW, _BUFFERS, _LOGGING),
     ),
     Entry(
         "step-shift",

@@ -190,6 +190,28 @@ ENTRIES = (
         ),
     ),
     Entry(
+        "skipped-optimizer-step",
+        "Only some ranks stepped the optimizer on gradients that DDP had reduced",
+        "Every collective matches, but the replicas differ from then on. This is a warning. It is not raised where the "
+        "job later exchanges as much data as half the model, or has a communication hook.",
+        (
+            Remedy(
+                "step on all ranks or on none: decide by the reduced gradients, or all-reduce the decision first, with "
+                "`dist.all_reduce(skip, op=dist.ReduceOp.MAX)`",
+                """
+                 model = DDP(Net())
+                 optimizer = sgd(model)
+                 for step in range(6):
+                     sum(model(x)).backward()
+                     skip = torch.tensor(int((rank, step) == (1, 3)))
+                +    dist.all_reduce(skip, op=dist.ReduceOp.MAX)
+                     if not skip:
+                         optimizer.step()
+                """,
+            ),
+        ),
+    ),
+    Entry(
         "replica-drift",
         "Parameters that DDP replicates differ between ranks",
         "Reported only with `--checksum-every STEPS`, which names the first check and the parameters that differ.",

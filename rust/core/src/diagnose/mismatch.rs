@@ -5,7 +5,7 @@ use super::standing::Standing;
 use super::words::in_step;
 use super::{Case, Verdict, backward, causes, shift};
 use crate::align::{Difference, Mismatch, Point, Presence};
-use crate::explain::History;
+use crate::explain::{Anchor, History};
 use crate::model::*;
 use crate::report::{Finding, Severity, Side};
 
@@ -119,7 +119,12 @@ fn describe(case: &Case, mismatch: &Mismatch) -> Finding {
     }
     let reference = judgement.theirs[0];
     let op = case.trace(reference.who).signature(reference.call.unwrap_or(0)).op.name();
-    let (kind, what) = match mismatch.difference {
+    let unrelated = !transfer && are_unrelated(case, &history, &judgement);
+    let difference = match mismatch.difference {
+        Difference::Root | Difference::Dtype | Difference::Shape | Difference::ReduceOp if unrelated => Difference::Op,
+        other => other,
+    };
+    let (kind, what) = match difference {
         Difference::Op => ("op-mismatch", "which collective comes next".into()),
         Difference::Purpose => ("unit-mismatch", format!("which parameters the {op} is for")),
         Difference::Root => ("root-mismatch", format!("the root of {op}")),
@@ -146,6 +151,10 @@ fn describe(case: &Case, mismatch: &Mismatch) -> Finding {
             .collect(),
         _ => sides.iter().map(|side| side_text(case, mismatch.difference, side)).collect(),
     };
+    if difference == Difference::Op && sides.iter().any(|side| syncs_buffers_to_evaluate(case, &history, side[0])) {
+        finding.details.push("the broadcast is DDP's, which sends the model's buffers before a forward pass".into());
+        finding.variant = "buffers";
+    }
     let absent =
         presences.iter().filter_map(|presence| if let Presence::Absent(who) = presence { Some(*who) } else { None });
     let absent = case.job.ranks(absent);
@@ -153,6 +162,34 @@ fn describe(case: &Case, mismatch: &Mismatch) -> Finding {
         finding.sides.push(Side { ranks: absent, text: "had not reached it".into(), location: None });
     }
     finding
+}
+
+/// Whether two calls of one op met only because the ranks are at different places, so that their arguments are not
+/// at fault. The two arms of `if rank == root` are different places too, but are meant for each other.
+fn are_unrelated(case: &Case, history: &History, judgement: &Judgement) -> bool {
+    let site = |who: usize, call: u32| case.trace(who).site(call);
+    let (a, b) = (judgement.ours[0], judgement.theirs[0]);
+    let (ours, theirs) = (site(a.who, a.call.unwrap_or(0)), site(b.who, b.call.unwrap_or(0)));
+    let same = |x: &Site, y: &Site| x.user_frames().eq(y.user_frames());
+    let earlier =
+        |&anchor: &Anchor| Some((site(a.who, history.call(a.who, anchor)?), site(b.who, history.call(b.who, anchor)?)));
+    let have_met = |x: &Site, y: &Site| {
+        history.anchors.iter().take(4096).filter_map(earlier).any(|(first, second)| same(first, x) && same(second, y))
+    };
+    let known = [ours, theirs].iter().all(|site| site.user_frame().is_some());
+    let partners = same(ours, theirs) || have_met(ours, theirs) || have_met(theirs, ours);
+    known
+        && !partners
+        && (ours.is_by_wrapper() != theirs.is_by_wrapper() || have_met(ours, ours) || have_met(theirs, theirs))
+}
+
+/// Only forward passes that track gradients are marked.
+fn syncs_buffers_to_evaluate(case: &Case, history: &History, point: Point) -> bool {
+    let stack = &case.trace(point.who).site(point.call.unwrap_or(0)).stack;
+    let unmarked =
+        |(story, window): (&Story, _)| story.marks_in(window).all(|(_, mark)| mark.kind != MarkKind::Forward);
+    stack.iter().any(|frame| !frame.user && &*frame.function == "_sync_buffers")
+        && history.story(point.who).zip(history.window(point, 0)).is_some_and(unmarked)
 }
 
 fn side_text(case: &Case, difference: Difference, side: &[Point]) -> Side {

@@ -15,6 +15,7 @@ mod mismatch;
 mod samples;
 mod setup;
 mod shift;
+mod skipped_step;
 mod stalled;
 pub mod standing;
 mod unseen;
@@ -30,7 +31,7 @@ use crate::runs::Job;
 use standing::Standing;
 
 /// Root causes first: each check leaves alone the ranks that an earlier one has accounted for.
-const CHECKS: [fn(&Case, &mut Verdict); 14] = [
+const CHECKS: [fn(&Case, &mut Verdict); 15] = [
     setup::check,
     mismatch::check,
     groups::check,
@@ -42,6 +43,7 @@ const CHECKS: [fn(&Case, &mut Verdict); 14] = [
     stalled::check,
     key_order::check,
     drift::check_reductions,
+    skipped_step::check,
     drift::check_checksums,
     samples::check,
     evidence::check,
