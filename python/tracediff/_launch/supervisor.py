@@ -116,7 +116,7 @@ class Supervisor:
         self._say("stopping the job (--on-stall kill)")
         self._note("killing")
         self._killed = True
-        self._tree.kill()
+        self._tree.kill({process["pid"] for process in monitor.glance()["processes"]})
 
     def _collect_stacks(self, monitor: Monitor) -> None:
         """Ranks record their own stacks, unless C code holds the GIL; then only a signal gets them."""

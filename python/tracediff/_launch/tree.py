@@ -62,13 +62,11 @@ class Tree:
             if process.pid == pid:
                 _signal(process, number)
 
-    def kill(self) -> None:
+    def kill(self, ranks: set[int]) -> None:
         """SIGTERM lets each process clear up; whatever is left after that gets SIGKILL."""
-        # All are paused meanwhile, or the end of one would set free another that waited for it.
-        processes = self.alive()
-        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
-            for process in processes:
-                _signal(process, number)
+        # Ranks come first, or the end of a helper would set free a rank that waited for it.
+        for process in sorted(self.alive(), key=lambda process: process.pid not in ranks):
+            _signal(process, signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_SECONDS
         # A process in an uninterruptible wait, on a broken GPU say, outlasts even SIGKILL.
         while (left := self.alive()) and time.monotonic() < deadline + _GRACE_SECONDS:
