@@ -18,7 +18,9 @@ def open_journal(settings: Settings, path: str, token: str, attempt: int = 0) ->
     journal = Journal(path, size, sysconfig.get_path("stdlib"), list(settings.user_packages), settings.source)
     identity = {"token": token, "launch": settings.launch, "run_id": settings.run_id, "attempt": attempt}
     identity |= {"host": socket.gethostname(), "pid": os.getpid()}
-    write_fact(journal, "process", identity=identity, started_ns=time.time_ns())
+    # The journal's clock is already running, and profiler events are matched to steps by it.
+    started_ns = time.time_ns() - round(journal.progress()[1] * 1e9)
+    write_fact(journal, "process", identity=identity, started_ns=started_ns)
     return journal
 
 
