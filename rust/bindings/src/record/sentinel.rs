@@ -21,9 +21,13 @@ pub fn start(sink: Arc<Sink>) -> std::io::Result<()> {
 /// Never returns once a fatal signal has come: the thread would be dead by now, but for the evidence.
 pub fn hold_if_dying(py: Python) {
     if let Some(signal) = signals::fatal() {
-        py.detach(|| sleep(GRACE));
-        signals::die(signal);
+        py.detach(|| die_after_grace(signal));
     }
+}
+
+fn die_after_grace(signal: i32) {
+    sleep(GRACE);
+    signals::die(signal);
 }
 
 fn watch(sink: &Sink) {
@@ -32,8 +36,7 @@ fn watch(sink: &Sink) {
         sleep(TICK);
         if let Some(signal) = signals::fatal() {
             sink.with(Writer::flush);
-            sleep(GRACE);
-            return signals::die(signal);
+            return die_after_grace(signal);
         }
         let open = sink.with(|writer| {
             if progress != writer.progress_count() {

@@ -11,6 +11,8 @@ use crate::report::{Finding, Severity, Side};
 
 /// More than this many independent faults are one fault that repeats, in every group of a kind say.
 const MAX_FINDINGS: usize = 16;
+/// How far back to look for two lines whose calls were paired before.
+const RECENT_CALLS: usize = 4096;
 
 pub fn check(case: &Case, verdict: &mut Verdict) {
     let real: Vec<&Mismatch> =
@@ -119,9 +121,12 @@ fn describe(case: &Case, mismatch: &Mismatch) -> Finding {
     }
     let reference = judgement.theirs[0];
     let op = case.trace(reference.who).signature(reference.call.unwrap_or(0)).op.name();
-    let unrelated = !transfer && are_unrelated(case, &history, &judgement);
     let difference = match mismatch.difference {
-        Difference::Root | Difference::Dtype | Difference::Shape | Difference::ReduceOp if unrelated => Difference::Op,
+        Difference::Root | Difference::Dtype | Difference::Shape | Difference::ReduceOp
+            if !transfer && are_unrelated(case, &history, &judgement) =>
+        {
+            Difference::Op
+        }
         other => other,
     };
     let (kind, what) = match difference {
@@ -174,7 +179,12 @@ fn are_unrelated(case: &Case, history: &History, judgement: &Judgement) -> bool 
     let earlier =
         |&anchor: &Anchor| Some((site(a.who, history.call(a.who, anchor)?), site(b.who, history.call(b.who, anchor)?)));
     let have_met = |x: &Site, y: &Site| {
-        history.anchors.iter().take(4096).filter_map(earlier).any(|(first, second)| same(first, x) && same(second, y))
+        history
+            .anchors
+            .iter()
+            .take(RECENT_CALLS)
+            .filter_map(earlier)
+            .any(|(first, second)| same(first, x) && same(second, y))
     };
     let known = [ours, theirs].iter().all(|site| site.user_frame().is_some());
     let partners = same(ours, theirs) || have_met(ours, theirs) || have_met(theirs, ours);

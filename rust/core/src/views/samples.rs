@@ -28,10 +28,11 @@ pub struct Tally {
     pub read_by_all: u64,
 }
 
+type Key = (Option<Line>, Option<u64>, u32);
+type Parts<'a> = Vec<(Rank, &'a Pass)>;
+
 /// Passes are the same if they begin at the same line for the same time, over datasets of one length.
 pub fn passes(case: &Case) -> Vec<JointPass> {
-    type Key = (Option<Line>, Option<u64>, u32);
-    type Parts<'a> = Vec<(Rank, &'a Pass)>;
     let mut joint: BTreeMap<Key, (usize, Parts)> = BTreeMap::new();
     for (who, trace) in case.job.traces.iter().enumerate() {
         for (order, pass) in trace.story.iter().flat_map(|story| &story.passes).enumerate() {
@@ -44,18 +45,13 @@ pub fn passes(case: &Case) -> Vec<JointPass> {
                 .push((case.job.rank(who), pass));
         }
     }
-    let ranks_of = |parts: &Parts| parts.iter().map(|(rank, _)| *rank).collect::<BTreeSet<Rank>>();
-    let mut readers: BTreeMap<Option<Line>, BTreeMap<Option<u64>, BTreeSet<Rank>>> = BTreeMap::new();
-    for ((place, length, _), (_, parts)) in &joint {
-        readers.entry(place.clone()).or_default().entry(*length).or_default().extend(ranks_of(parts));
-    }
+    let sharded = lines_with_shards(&joint);
     let mut joint: Vec<_> = joint.into_iter().collect();
     joint.sort_by_key(|(_, (order, _))| *order);
     let describe = |((place, dataset_length, ordinal), (_, parts)): (Key, (usize, Parts))| {
         let indexed = parts.iter().any(|(_, pass)| !pass.indices.is_empty());
         let whole = indexed && parts.iter().all(|(_, pass)| pass.finished) && case.job.missing_ranks().is_empty();
-        // Where a line's datasets differ in length by rank they are shards, and one index is not one sample.
-        let shared = readers[&place].values().all(|ranks| *ranks == readers[&place][&dataset_length]);
+        let shared = !sharded.contains(&place);
         JointPass {
             place,
             ordinal,
@@ -69,6 +65,16 @@ pub fn passes(case: &Case) -> Vec<JointPass> {
         }
     };
     joint.into_iter().map(describe).collect()
+}
+
+/// Where a line's datasets differ in length by rank they are shards, and one index is not one sample.
+fn lines_with_shards(joint: &BTreeMap<Key, (usize, Parts)>) -> BTreeSet<Option<Line>> {
+    let mut readers: BTreeMap<&Option<Line>, BTreeMap<Option<u64>, BTreeSet<Rank>>> = BTreeMap::new();
+    for ((place, length, _), (_, parts)) in joint {
+        readers.entry(place).or_default().entry(*length).or_default().extend(parts.iter().map(|(rank, _)| *rank));
+    }
+    readers.retain(|_, by_length| by_length.values().collect::<BTreeSet<_>>().len() > 1);
+    readers.into_keys().cloned().collect()
 }
 
 fn tally(parts: &[(Rank, &Pass)], length: u64) -> Tally {
