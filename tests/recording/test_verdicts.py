@@ -84,3 +84,24 @@ def test_shards_of_different_lengths_are_not_tallied_as_one_dataset(ranks):
     body = "list(torch.utils.data.DataLoader(range(rank, 25, world)))\ndist.barrier()"
     report = tracediff.analyze(ranks(program(body)).succeed().traces)
     assert (report.findings, report.samples["repeated"].to_list()) == ([], [None] * 3)
+
+
+def making_groups(groups, afterwards="pass"):
+    """Rank 2's backend connects to no one as it makes a group, like NCCL by default and gloo by chance."""
+    return program(f"""
+    import torch.testing._internal.distributed.fake_pg
+    for members in {groups}:
+        dist.new_group(members, backend="fake" if rank == 2 else "gloo")
+    {afterwards}
+    """)
+
+
+@pytest.mark.parametrize("afterwards", ["pass", "dist.barrier()", "time.sleep(600)"])
+def test_a_rank_that_got_through_a_miscounted_group_has_not_skipped_it(ranks, afterwards):
+    report = ranks(making_groups("[[0, 1]] * (rank < 2) + [[0, 1, 2]]", afterwards)).report()
+    assert verdict(report) == [("group-mismatch", [2])], str(report)
+
+
+def test_a_rank_that_counted_right_and_left_has_skipped_its_group(ranks):
+    report = ranks(making_groups("[[0, 1]] + [[0, 1, 2]] * (rank < 2)")).report()
+    assert verdict(report) == [("rank-exited", [2])], str(report)
