@@ -15,6 +15,8 @@ START_UP_SECONDS = 60.0
 _ALIGNING_SHARE = 1000
 #: With no rank waiting, a job that uses this much of a core is compiling or preprocessing, not stalled.
 _BUSY_CORES = 0.25
+#: Longer than this between two polls, we were suspended, and the job with us.
+_AWAKE_SECONDS = 1.0
 
 
 class Event(enum.Enum):
@@ -27,12 +29,20 @@ class Monitor:
     def __init__(self, folder: Path, tree: Tree, stall_after: float) -> None:
         self._watcher, self._tree, self._stall_after = Watcher(folder), tree, stall_after
         self._progress = self._glanced_at = -1
-        self._progressed = self._next_glance = time.monotonic()
+        self._progressed = self._next_glance = self._polled = time.monotonic()
         self._cpu: tuple[float, float] | None = None
         self._mismatched = self._stalled = False
         self.quiet_seconds = 0.0
 
     def poll(self) -> Event | None:
+        suspended = time.monotonic() - self._polled - _AWAKE_SECONDS
+        if suspended > 0 and not self._stalled:
+            self._progressed, self._cpu = self._progressed + suspended, None
+        event = self._next_event()
+        self._polled = time.monotonic()
+        return event
+
+    def _next_event(self) -> Event | None:
         progress, now = self._watcher.poll(), time.monotonic()
         self.quiet_seconds = now - self._progressed
         if progress != self._progress:
