@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+import torch
 
 import tracediff
 from tests.support.cli import ROOT, torchrun
@@ -57,6 +58,55 @@ def test_a_slow_start_is_no_stall(run):
         "import os, time\ntime.sleep(6 * int(os.environ['RANK']))\n" + program("dist.barrier()"), torchrun(2), *KILL
     )
     assert (job.wait(), tracediff.analyze(job.traces).findings) == (0, [])
+
+
+def test_long_work_inside_torch_after_a_collective_is_no_stall(run):
+    body = """
+dist.barrier()
+end = time.monotonic() + 8
+while time.monotonic() < end:
+    nn.Linear(2000, 2000)
+dist.barrier()
+"""
+    job = run(program(body), torchrun(2), *KILL)
+    assert (job.wait(), tracediff.analyze(job.traces).findings) == (0, []), job.output()
+
+
+@pytest.mark.skipif(not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"), reason="gloo has no Flight Recorder")
+def test_a_long_wait_and_long_work_within_one_line_are_one_stall(run):
+    body = """
+from itertools import repeat, takewhile
+weights = takewhile(lambda _: time.time() < os.path.getmtime("go") + 10, repeat(torch.empty(2000, 2000)))
+dist.barrier()
+while rank and not os.path.exists("go"):
+    time.sleep(0.1)
+dist.barrier(), list(map(nn.init.normal_, weights))
+"""
+    job = run(program(body), torchrun(2), "--stall-after", "4")
+    job.wait_for("error[rank-stuck]: rank 1")
+    (job.folder / "go").touch()
+    assert (job.wait(), job.output().count("no rank has made progress")) == (0, 1), job.output()
+
+
+def test_time_spent_suspended_is_no_stall(run):
+    body = """
+for step in range(3):
+    print("training", flush=True)
+    for _ in range(15 * rank):
+        time.sleep(0.1)
+    dist.barrier()
+"""
+    job = run(program(body), torchrun(2), "--stall-after", "5", "--on-stall", "kill")
+    job.wait_for("training", times=4)
+    time.sleep(0.5)
+    supervisor = psutil.Process(job.process.pid)
+    family = [supervisor, *supervisor.children(recursive=True)]
+    for process in family:
+        process.suspend()
+    time.sleep(6)
+    for process in family:
+        process.resume()
+    assert (job.wait(), tracediff.analyze(job.traces).findings) == (0, []), job.output()
 
 
 def test_ranks_that_the_script_spawns_are_recorded(run):

@@ -17,6 +17,8 @@ from tracediff._manual.pages import PREAMBLE
 INIT = 'dist.init_process_group("gloo")\n'
 STALL_SECONDS = 1.0
 PATIENCE_SECONDS = 120
+POLL_SECONDS = 0.05
+WANTS_TO_RUN = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
@@ -59,7 +61,7 @@ def wait_until(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(POLL_SECONDS)
     return result
 
 
@@ -110,17 +112,20 @@ class Ranks:
 
     def report(self):
         """The report once every rank has ended, or those left have slept through a stall."""
-        idle_since, used = time.monotonic(), 0.0
+        # Counted in polls and not by the clock, which runs on while a loaded machine stands still.
+        idle_polls, used = 0, 0.0
 
         def settled():
-            nonlocal idle_since, used
+            nonlocal idle_polls, used
             alive = self._alive()
             with contextlib.suppress(psutil.Error):
-                total = sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in alive)
+                processes = [psutil.Process(process.pid) for process in alive]
+                total = sum(sum(process.cpu_times()[:2]) for process in processes)
+                idle_polls += all(process.status() not in WANTS_TO_RUN for process in processes)
                 # The recorder's own threads wake now and then.
                 if abs(total - used) > 0.15 * len(alive):
-                    idle_since, used = time.monotonic(), total
-            return not alive or time.monotonic() - idle_since > 3 * STALL_SECONDS
+                    idle_polls, used = 0, total
+            return not alive or idle_polls * POLL_SECONDS > 3 * STALL_SECONDS
 
         def final():
             if settled():

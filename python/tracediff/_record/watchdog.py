@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _TICK_SECONDS = 0.25
 _WAITING_NAMES = {"wait", "synchronize", "result", "wait_tensor", "wait_all", "join", "item", "tolist", "cpu"}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+Places = list[tuple[CodeType, int]]
 
 
 class Watchdog:
@@ -31,8 +32,10 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="tracediff-watchdog", daemon=True)
         self._handlers: dict[int, object] = {}
         self._progress = -1
-        self._next_snapshot = 0.0
-        self._saved = False
+        self._next_snapshot = self._next_save = 0.0
+        self._saved = self._saw_unfinished_calls = False
+        self._places: Places = []
+        self._saved_places: Places = []
 
     def start(self) -> None:
         self._journal.start_sentinel()
@@ -64,13 +67,18 @@ class Watchdog:
         # A little early, so that it is all there when `tracediff run` calls the stall.
         stall = 0.8 * self._session.settings.stall_after
         if progress != self._progress:
-            self._progress, self._next_snapshot, self._saved = progress, min(1.0, stall / 2), False
+            self._progress, self._saved = progress, False
+            self._next_snapshot, self._next_save = min(1.0, stall / 2), stall
             self._session.profiler.roll_if_overdue(progress, time.monotonic())
-        if quiet >= self._next_snapshot or (quiet >= stall and not self._saved):
+        if quiet >= min(self._next_snapshot, self._next_save):
             self._next_snapshot = quiet + min(quiet, 30.0)
             self._session.report_error()
             self._snapshot()
-        if quiet >= stall and not self._saved:
+        if quiet >= self._next_save:
+            self._next_save = quiet + max(stall, 1.0)
+            # A wait that ends is no progress, and would otherwise stay on record as unfinished.
+            if self._saved and self._saw_unfinished_calls and self._places != self._saved_places:
+                self.save_completions()
             self._save()
             self._journal.sync()
 
@@ -85,9 +93,9 @@ class Watchdog:
     def _snapshot(self) -> None:
         frame = sys._current_frames().get(self._watched)
         if frame is not None:
-            places = [(frame.f_code, line or 0) for frame, line in traceback.walk_stack(frame)][:200]
+            self._places = [(frame.f_code, line or 0) for frame, line in traceback.walk_stack(frame)][:200]
             del frame
-            self._journal.snapshot(places, _is_waiting(places))
+            self._journal.snapshot(self._places, _is_waiting(self._places))
 
     def _save(self) -> None:
         if not self._saved:
@@ -99,10 +107,11 @@ class Watchdog:
         """On a GPU, only torch's Flight Recorder knows which of the calls that were issued have finished."""
         from tracediff._record import cuda, groups
 
+        self._saw_unfinished_calls, self._saved_places = False, self._places
         for backend in sorted(groups.backends_in_use(self._session)):
             # Querying a CUDA event from here would invalidate a graph that is being captured.
             if not cuda.is_capturing() and (dump := _flight_recorder(backend, cuda.has_captured())):
-                self._journal.flight(dump)
+                self._saw_unfinished_calls |= self._journal.flight(dump)
 
 
 def _flight_recorder(backend: str, has_captured: bool) -> bytes | None:
@@ -118,7 +127,7 @@ def _flight_recorder(backend: str, has_captured: bool) -> bytes | None:
     return None
 
 
-def _is_waiting(places: list[tuple[CodeType, int]]) -> bool:
+def _is_waiting(places: Places) -> bool:
     """Whether a stack may be waiting for other ranks. In doubt it is: a rank that waits is never called stuck."""
     if any("torch/utils/data/" in code.co_filename for code, _ in places):
         return False

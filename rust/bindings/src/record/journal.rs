@@ -8,6 +8,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tracediff_core::journal::{Definition, Record, SiteRecord, UserCode, encode};
 use tracediff_core::model::{Graph, MarkKind, Op, Signature, Tensor, split_elements};
+use tracediff_core::read::shows_unfinished_calls;
 
 use super::sink::Sink;
 use super::stack::{self, Files, Stack};
@@ -223,8 +224,10 @@ impl Journal {
         self.write_at(&places, |at, site| Record::Raised { at, site, name, message })
     }
 
-    fn flight(&self, bytes: &[u8]) {
+    /// Returns whether the dump shows a call that has not finished.
+    fn flight(&self, bytes: &[u8]) -> bool {
         self.sink.with(|writer| writer.write_if_small(&Record::Flight { bytes }));
+        shows_unfinished_calls(bytes)
     }
 
     /// The innermost frames of the calling thread that run the user's code.

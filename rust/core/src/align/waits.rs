@@ -252,12 +252,17 @@ fn is_over(job: &Job, alignment: &Alignment, who: usize, call: u32, still_at_its
     let seq = trace.call(call).seq;
     let peer_went_on =
         |seat: &super::Seat| seat.issued > Some(seq) || seat.find(job, seq).is_some_and(|call| went_on(seat.who, call));
-    let op = trace.signature(call).op;
+    let signature = trace.signature(call);
+    let left_it = !still_at_its_line && group.seats.len() == group.members.len();
     went_on(who, call)
-        || if op.is_transfer() {
-            !still_at_its_line && group.seats.len() == group.members.len()
+        || trace.story.as_ref().is_some_and(|story| story.last_call_retired)
+        || if signature.op.is_transfer() {
+            left_it
         } else {
-            (op.needs_everyone() || !still_at_its_line) && group.seats.iter().take(64).any(peer_went_on)
+            // Leaving its line says nothing of a call that is only queued on a device.
+            (left_it && !signature.is_queued())
+                || ((signature.op.needs_everyone() || !still_at_its_line)
+                    && group.seats.iter().take(64).any(peer_went_on))
         }
 }
 

@@ -177,6 +177,8 @@ pub struct Story {
     pub checksums: Vec<Checksums>,
     /// Refused calls, with the reason that torch gave.
     pub rejections: Vec<(u32, String)>,
+    /// The backend had let go of the last call. On gloo that may also mean that it failed.
+    pub last_call_retired: bool,
     pub sources: BTreeMap<Text, Text>,
     pub setup: Setup,
     pub optimizer_steps: u32,

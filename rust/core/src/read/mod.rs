@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::model::{Stream, Trace};
 pub use discover::discover;
+pub use flight::shows_unfinished_calls;
 pub use journal::Tail;
 pub use names::{assign_ranks, folder, pattern};
 

@@ -52,6 +52,11 @@ pub fn parse(bytes: &[u8], arena: &mut Arena, depth: Depth) -> Result<Option<Tra
     Ok(Some(trace))
 }
 
+pub fn shows_unfinished_calls(dump: &[u8]) -> bool {
+    let trace = parse(dump, &mut Arena::default(), Depth::Verdict).ok().flatten();
+    trace.is_some_and(|trace| trace.calls().iter().any(|call| call.state.is_pending()))
+}
+
 fn spend(budget: &mut usize, cost: usize) -> Result<(), String> {
     *budget = budget.checked_sub(cost).ok_or("refers to the same data too many times to be a real dump")?;
     Ok(())

@@ -1,11 +1,46 @@
 //! Learns which of a journal's calls finished, from a Flight Recorder dump inside it.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use crate::model::{Call, GroupView, Signature, State, Trace, known};
+use crate::read::tree::Arena;
+use crate::read::{Depth, flight};
 
-/// `calls` are those issued before the dump was taken.
-pub fn apply(dump: &Trace, calls: &mut [Call], signatures: &[Signature], groups: &[GroupView]) {
+#[derive(Clone)]
+pub struct Flight {
+    pub bytes: Arc<[u8]>,
+    /// How many calls were issued before it was taken.
+    pub calls: usize,
+    /// A job that is being torn down lets go of calls that never finished.
+    pub in_teardown: bool,
+}
+
+impl Flight {
+    /// Sets the states of the calls that it covers. Returns whether the rank is known to be past the last of `calls`.
+    pub fn apply(&self, calls: &mut [Call], signatures: &[Signature], groups: &[GroupView]) -> bool {
+        let Ok(Some(dump)) = flight::parse(&self.bytes, &mut Arena::default(), Depth::Verdict) else { return false };
+        set_states(&dump, &mut calls[..self.calls], signatures, groups);
+        let last = calls.last().filter(|_| self.calls == calls.len() && !self.in_teardown);
+        last.is_some_and(|call| {
+            has_retired(&dump, call, &signatures[call.signature as usize], &groups[call.group as usize])
+        })
+    }
+}
+
+/// Whether the dump has the call, and holds on to neither it nor any other: one call can make several entries.
+fn has_retired(dump: &Trace, call: &Call, signature: &Signature, group: &GroupView) -> bool {
+    let is_it = |entry: &Call| {
+        let theirs = dump.stream.signature(entry);
+        (&dump.groups[entry.group as usize].name, &theirs.backend) == (&group.name, &signature.backend)
+            && !theirs.op.is_transfer()
+            && Some(entry.seq) == known(call.backend_seq)
+    };
+    dump.calls().iter().any(is_it) && !dump.calls().iter().any(|entry| entry.state.is_pending())
+}
+
+fn set_states(dump: &Trace, calls: &mut [Call], signatures: &[Signature], groups: &[GroupView]) {
     let mut states = FxHashMap::default();
     let mut finished: FxHashMap<_, u32> = FxHashMap::default();
     let mut pending_transfers: FxHashMap<_, Vec<State>> = FxHashMap::default();

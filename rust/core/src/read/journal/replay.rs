@@ -1,15 +1,15 @@
 //! Builds a trace from a journal's records.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde_json::{Map, Value};
 
-use super::completion;
+use super::completion::Flight;
 use crate::journal::{Definition, Fact, Record, SiteRecord};
 use crate::model::*;
-use crate::read::tree::Arena;
-use crate::read::{Depth, flight};
+use crate::read::Depth;
 
 const SIGINT: i32 = 2;
 /// A process that still makes progress this long after a signal has shrugged it off.
@@ -43,8 +43,10 @@ pub struct Replay {
     groups: FxHashMap<u32, u32>,
     passes: FxHashMap<u32, usize>,
     setup: Map<String, Value>,
-    /// Each dump since the last call, with the number of calls before it.
-    flights: Vec<(usize, Arc<[u8]>)>,
+    /// Those since the last call.
+    flights: Vec<Flight>,
+    /// The rank's stack was taken after those dumps, so the next ones are of a later time.
+    flights_are_stale: bool,
     stop: Option<Stop>,
     ended_at: Option<u64>,
     lost_peers: bool,
@@ -149,7 +151,7 @@ impl Replay {
                 if self.stop.is_none_or(|stop| stop.events == self.story.events.len()) {
                     self.trace.snapshot = Some(Snapshot { stack: self.stack(site)?, waiting });
                 }
-                self.latest = at;
+                (self.latest, self.flights_are_stale) = (at, true);
             }
             Record::Raised { at, name: "KeyboardInterrupt", .. } => self.signalled(at, SIGINT),
             Record::Raised { at, site, name, message } => {
@@ -157,8 +159,10 @@ impl Replay {
             }
             Record::Signal { at, signal } => self.signalled(at, signal),
             Record::Flight { bytes } => {
-                self.flights.retain(|&(calls, _)| calls == self.calls.len());
-                self.flights.push((self.calls.len(), bytes.into()));
+                let in_teardown = self.stop.is_some() || self.trace.ending.is_some() || self.lost_peers;
+                let replaces = take(&mut self.flights_are_stale) && !in_teardown;
+                self.flights.retain(|flight| flight.calls == self.calls.len() && !replaces);
+                self.flights.push(Flight { bytes: bytes.into(), calls: self.calls.len(), in_teardown });
             }
             Record::Fact { at, json } => self.fact(at, serde_json::from_str(json).ok()?)?,
             Record::Progress { at, optimizer_steps, collectives } => {
@@ -293,10 +297,8 @@ impl Replay {
         let started = self.started?;
         self.trace.span = Some((started, self.time(self.latest)));
         self.trace.limits.cut = !whole || self.continues;
-        for (count, bytes) in &self.flights {
-            if let Ok(Some(dump)) = flight::parse(bytes, &mut Arena::default(), Depth::Verdict) {
-                completion::apply(&dump, &mut self.calls[..*count], &self.signatures.values, &self.trace.groups);
-            }
+        for flight in &self.flights {
+            self.story.last_call_retired |= flight.apply(&mut self.calls, &self.signatures.values, &self.trace.groups);
         }
         if let Some(stop) = self.stop.filter(|_| self.trace.ending.is_none()) {
             (self.latest_progress, self.latest, self.ended_at) = (stop.progress, stop.at, Some(stop.at));
