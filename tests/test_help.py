@@ -46,7 +46,8 @@ def test_the_help_cures_a_job_that_is_idle(run):
     broken, cured = (
         run(version(remedy, without), torchrun(2), "--stall-after", "4", "--on-stall", "kill") for without in "+-"
     )
-    assert (broken.wait(), "error[job-stalled]" in broken.output(), cured.wait()) == (1, True, 0), broken.output()
+    assert (broken.wait(), "error[job-stalled]" in broken.output()) == (1, True), broken.output()
+    assert cured.wait() == 0, cured.output()
 
 
 def test_every_kind_that_the_core_makes_has_a_page():

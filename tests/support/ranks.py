@@ -35,9 +35,10 @@ _server.set_forkserver_preload(
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It is left in TIME_WAIT, so the kernel gives it to no other job while a launcher is still starting."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 def loopback():
