@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from tracediff._record import boot, guard
+from tracediff._record import boot, gloo, guard
 from tracediff._record.session import Session
 from tracediff._record.settings import Settings
 
@@ -31,6 +31,7 @@ def arm(settings: Settings, *, at_once: bool = False) -> None:
         from tracediff._record import hooks
 
         hooks.install()
+        atexit.register(guard.shielded, gloo.let_workers_finish)
         atexit.register(finish)
         os.register_at_fork(after_in_child=_leave_to_parent)
         _hooked = True
