@@ -66,3 +66,40 @@ def test_subgroups_that_a_profile_cannot_tell_apart_accuse_no_one(ranks):
     assert report.status != "faulty" and not any(finding.culprit_ranks for finding in report.findings), str(report)
     if torch.__version__ >= "2.8":
         assert_quiet(tracediff.analyze(traces.glob("trace_?")))
+
+
+IN_FLIGHT = """
+import glob
+os.makedirs("traces", exist_ok=True)
+with torch.profiler.profile() as profiler:
+    dist.barrier()
+    if rank < 2:
+        work = dist.all_reduce(x, async_op=True)
+        time.sleep({seconds})
+    while rank == 2 and len(glob.glob("traces/*.json")) < 2:
+        time.sleep(0.05)
+    if rank == 2 and {in_window}:
+        dist.all_reduce(x)
+profiler.export_chrome_trace(f"traces/profile-{{rank}}.json")
+if rank == 2 and not {in_window}:
+    dist.all_reduce(x)
+dist.barrier()
+"""
+
+
+@pytest.mark.parametrize("seconds", [0.1, 1.5])
+def test_a_call_that_is_in_flight_when_a_profiler_stops_is_no_hang(ranks, seconds):
+    source = program(IN_FLIGHT.format(seconds=seconds, in_window=True))
+    assert_quiet(tracediff.analyze(ranks(source, record=None).succeed().traces))
+
+
+def test_a_call_that_has_long_been_open_in_a_profile_waits_for_the_rank_that_lacks_it(ranks):
+    source = program(IN_FLIGHT.format(seconds=3, in_window=False))
+    assert verdict(ranks(source, record=None).succeed().traces) == [("missing-collective", [2])]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14.1", reason="the recorder does not profile by default")
+def test_the_recorders_profiles_ask_for_their_journals(ranks):
+    traces = ranks(program("dist.barrier()"), 2).succeed().traces
+    with pytest.raises(tracediff.TracediffError, match="beside a journal"):
+        tracediff.analyze(traces.glob("*.json"))

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::Error;
 use crate::diagnose::Case;
 use crate::diagnose::words::plural;
-use crate::model::Launch;
+use crate::model::{Launch, Source};
 use crate::read::Harvest;
 use crate::report::{Finding, Report, Severity, Status};
 use crate::runs::{self, Run};
@@ -29,6 +29,9 @@ pub fn find_runs(harvest: Harvest, options: &Options, looked_in: &str) -> Result
         harvest.problems.iter().map(|(file, reason)| format!("; {file} {reason}")).collect();
     problems.sort();
     problems.truncate(3);
+    if harvest.traces.iter().any(|trace| trace.source != Source::Journal && !trace.identity.token.is_empty()) {
+        problems.push("; the files that tracediff writes beside a journal (.tdj) are read only with it".into());
+    }
     let runs = runs::assemble(harvest, options.rank_pattern.as_deref())?;
     if runs.is_empty() {
         Err(Error::NoTraces { paths: looked_in.into(), problems: problems.concat() })

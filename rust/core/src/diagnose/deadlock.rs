@@ -8,7 +8,7 @@ use crate::align::Point;
 use crate::align::waits::{Knot, Wait};
 use crate::explain::History;
 use crate::explain::habit::{self, Habit};
-use crate::model::{Op, State, named};
+use crate::model::{Op, Source, State, named};
 use crate::report::{Finding, Severity};
 
 /// A cycle cannot end by itself, so this is enough to be sure that the ranks were in it and not just passing.
@@ -24,7 +24,7 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
         let settled =
             |&who: &usize| case.quiet_seconds(who) >= Some(SETTLED_SECONDS) && case.standings[who] != Standing::Running;
         if waits.iter().all(|wait| all_issued(case, wait)) {
-            if hung {
+            if hung && !waits.iter().any(|wait| may_have_ended_unseen(case, wait)) {
                 verdict.explain(case, &knot.whos, unfinished(case, &knot, waits[0]));
             }
         } else if hung || knot.whos.iter().all(settled) {
@@ -37,6 +37,13 @@ pub fn check(case: &Case, verdict: &mut Verdict) {
 fn all_issued(case: &Case, wait: &Wait) -> bool {
     let transfer = case.trace(wait.waiters[0].who).signature(wait.waiters[0].call.unwrap_or(0)).op.is_transfer();
     wait.everyone_is_in_it() || (transfer && wait.absent.is_empty())
+}
+
+/// Each rank stops its profiler when it likes, so a collective may well have ended after one that shows it open.
+fn may_have_ended_unseen(case: &Case, wait: &Wait) -> bool {
+    case.job.source() == Some(Source::Profiler)
+        && wait.everyone_is_in_it()
+        && wait.waiters.len() < case.alignment.groups[wait.group].members.len()
 }
 
 fn unfinished(case: &Case, knot: &Knot, wait: &Wait) -> Finding {

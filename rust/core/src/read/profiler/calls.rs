@@ -9,6 +9,9 @@ use super::events::{Args, Found, Span, integer};
 use crate::model::*;
 use crate::read::{numbers_in, transfer_ends};
 
+/// A range is also open in a healthy job if its call is asynchronous, or gloo's thread has yet to close it.
+const STILL_NANOSECONDS: i64 = 1_000_000_000;
+
 /// What each layer says of one call; the first or the last is always there.
 #[derive(Clone, Copy)]
 struct Layers<'a> {
@@ -46,6 +49,8 @@ pub fn build(mut found: Found) -> Result<Option<Trace>, String> {
         Some(found.steps[index]).filter(|&(_, end, _)| time <= end).map(|(.., number)| number)
     };
     let (layers, in_order) = join(&found);
+    let starts = layers.iter().map(|call| call.lead.start).chain(found.steps.iter().map(|&(start, ..)| start));
+    let last_began = starts.chain(found.autograd.iter().map(|event| event.start)).max().unwrap_or(0);
     let (mut signatures, mut calls) = (Interner::default(), Vec::new());
     let mut group_ids: FxHashMap<String, u32> = (0..).zip(&trace.groups).map(|(id, g)| (g.name.clone(), id)).collect();
     for call in layers {
@@ -62,6 +67,8 @@ pub fn build(mut found: Found) -> Result<Option<Trace>, String> {
         // Only gloo's range covers the wait; NCCL's is the time to enqueue.
         let waited = call.work.filter(|_| signature.backend == "gloo");
         let unfinished = waited.is_some_and(|work| work.args.finished == false);
+        // An open range ends where the profiler stopped.
+        let held_up = unfinished && waited.is_some_and(|work| work.end.saturating_sub(last_began) >= STILL_NANOSECONDS);
         let finished = waited.filter(|_| !unfinished).map_or(0, |work| work.end.saturating_add(base));
         trace.times.push(Timing { issued: call.lead.start.saturating_add(base), finished });
         calls.push(Call {
@@ -71,7 +78,7 @@ pub fn build(mut found: Found) -> Result<Option<Trace>, String> {
             seq: seq.unwrap_or(UNKNOWN),
             backend_seq: seq.unwrap_or(UNKNOWN),
             step: step_at(call.lead.start).unwrap_or(UNKNOWN),
-            state: if unfinished { State::Pending } else { State::Issued },
+            state: if held_up { State::Pending } else { State::Issued },
         });
     }
     trace.stream = Arc::new(Stream { calls, signatures: signatures.values, sites: vec![Site::default()] });
