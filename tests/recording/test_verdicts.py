@@ -90,6 +90,7 @@ def making_groups(groups, afterwards="pass"):
     """Rank 2's backend connects to no one as it makes a group, like NCCL by default and gloo by chance."""
     return program(f"""
     import torch.testing._internal.distributed.fake_pg
+    dist.barrier()
     for members in {groups}:
         dist.new_group(members, backend="fake" if rank == 2 else "gloo")
     {afterwards}
@@ -105,3 +106,15 @@ def test_a_rank_that_got_through_a_miscounted_group_has_not_skipped_it(ranks, af
 def test_a_rank_that_counted_right_and_left_has_skipped_its_group(ranks):
     report = ranks(making_groups("[[0, 1]] + [[0, 1, 2]] * (rank < 2)")).report()
     assert verdict(report) == [("rank-exited", [2])], str(report)
+
+
+def test_a_rank_that_is_cut_off_while_connecting_is_not_put_down_to_the_network(ranks):
+    # Rank 0 connects to no one, and takes the store with it.
+    body = """
+    import torch.testing._internal.distributed.fake_pg
+    dist.barrier()
+    dist.new_group(backend="gloo" if rank else "fake")
+    """
+    report = ranks(program(body), 2).report()
+    assert verdict(report) == [("collective-unfinished", [])], str(report)
+    assert "when rank 0 finished" in report.findings[0].summary and "dist.barrier()" in report.findings[0].help

@@ -320,6 +320,7 @@ ENTRIES = (
                 -    if rank in members:
                 -        dist.new_group(members)
                 +    dist.new_group(members)
+                 dist.barrier()
                 """,
             ),
         ),

@@ -67,6 +67,7 @@ ENTRIES = (
                 -if not files:
                 -    sys.exit()
                  dist.init_process_group("gloo")
+                 dist.barrier()
                 """,
                 "before-init",
                 when="Before it joined",
@@ -157,6 +158,12 @@ ENTRIES = (
                 "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME to an interface that they share",
                 variant="init",
                 when="In init_process_group",
+            ),
+            Remedy(
+                "making a group does not wait until every member has connected: call `dist.barrier()` before any "
+                "rank exits",
+                variant="connecting",
+                when="Others finished while it was connecting",
             ),
         ),
     ),

@@ -128,6 +128,7 @@ ENTRIES = (
                 -sampler = torch.utils.data.DistributedSampler(data)
                 +sampler = range(rank, len(data), world)
                  list(torch.utils.data.DataLoader(data, sampler=sampler))
+                 dist.barrier()
                 """,
                 when="Samples are repeated",
             ),
@@ -138,6 +139,7 @@ ENTRIES = (
                  sampler = torch.utils.data.DistributedSampler(data)
                 -list(torch.utils.data.DataLoader(data, 2, sampler=sampler, drop_last=True))
                 +list(torch.utils.data.DataLoader(data, 2, sampler=sampler))
+                 dist.barrier()
                 """,
                 "dropped",
                 when="Samples are dropped",
@@ -149,6 +151,7 @@ ENTRIES = (
                  data = list(range(9))
                 -list(torch.utils.data.DataLoader(data))
                 +list(torch.utils.data.DataLoader(data, sampler=torch.utils.data.DistributedSampler(data)))
+                 dist.barrier()
                 """,
                 "unsharded",
                 when="Every rank reads everything",

@@ -58,12 +58,24 @@ fn check_lone_timeouts(case: &Case, verdict: &mut Verdict) {
         return;
     }
     let points: Vec<crate::align::Point> = whos.iter().copied().map(crate::align::Point::end).collect();
-    let summary =
-        format!("{} lost contact with peers, and the records do not show why", named(&case.ranks_at(&points)));
-    let mut finding = Finding::new("collective-unfinished", Severity::Error, summary);
+    let lost = named(&case.ranks_at(&points));
+    let finished = case.job.ranks(case.job.everyone().filter(|&who| case.standings[who] == Standing::Finished));
+    let (summary, variant) = if !finished.is_empty() && whos.iter().all(|&who| was_cut_off_connecting(case, who)) {
+        (format!("{lost} had not yet connected to a new group when {} finished", named(&finished)), "connecting")
+    } else {
+        (format!("{lost} lost contact with peers, and the records do not show why"), "")
+    };
+    let mut finding = Finding { variant, ..Finding::new("collective-unfinished", Severity::Error, summary) };
     finding.sides = case.sides_by(points.iter().copied(), |point| case.ending_text(point.who));
     finding.causes = causes::at(case, &points, 3);
     verdict.explain(case, &whos, finding);
+}
+
+/// Making a group is no barrier: it can return on one rank while another still needs that rank's socket or store.
+fn was_cut_off_connecting(case: &Case, who: usize) -> bool {
+    let trace = case.trace(who);
+    let connecting = |call: &Call| trace.stream.signature(call).op.is_creation() && call.state != State::Done;
+    trace.calls().last().is_some_and(connecting) && !case.timed_out(who)
 }
 
 /// On one node there is nowhere else for the missing ranks to be.
