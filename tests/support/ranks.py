@@ -58,10 +58,10 @@ def program(body, init=True):
     return PREAMBLE + "\n\n" + INIT * init + textwrap.dedent(body).strip("\n") + "\n"
 
 
-def wait_until(condition):
+def wait_until(condition, describe=str):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, f"waited in vain\n{describe()}"
         time.sleep(POLL_SECONDS)
     return result
 
@@ -104,7 +104,7 @@ class Ranks:
 
     def join(self):
         """The ranks' exit statuses."""
-        wait_until(lambda: not self._alive())
+        wait_until(lambda: not self._alive(), self.logs)
         return [process.exitcode for process in self.processes]
 
     def succeed(self):
@@ -136,7 +136,7 @@ class Ranks:
                     return (ended or report.status == "faulty") and report
             return None
 
-        return wait_until(final)
+        return wait_until(final, lambda: f"{self.logs()}\n{tracediff.analyze(self.traces)}")
 
     def logs(self):
         return "\n".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("rank*.log")))
