@@ -55,7 +55,7 @@ ENTRIES = (
         "interrupted",
         "The job was stopped from outside, or is still running",
         "Ctrl-C and preemption are no faults. If ranks had by then waited 30 s or more, the verdict is inconclusive.",
-        (Remedy("if it seemed to hang, run it again with a `--stall-after` that is shorter than the wait"),),
+        (Remedy("if it seemed to hang, rerun it under `tracediff run`, with a `--stall-after` shorter than the wait"),),
     ),
     Entry(
         "stall-ended",

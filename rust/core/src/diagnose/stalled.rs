@@ -74,9 +74,10 @@ fn stop(case: &Case) -> Finding {
     let waited = waiting.iter().filter_map(|&who| case.quiet_seconds(who)).reduce(f64::max).unwrap_or(0.0);
     let mut finding = Finding::new("interrupted", Severity::Note, format!("{how}; up to then the ranks agreed"));
     if waited >= 1.0 {
+        let short = !waiting.iter().any(|&who| case.has_stalled(who));
         let (waiting, late_ranks) = (named(&case.job.ranks(waiting)), case.job.ranks(late.iter().copied()));
-        let detail =
-            format!("{waiting} had waited {waited:.0} s for {}, which is less than --stall-after", named(&late_ranks));
+        let remark = if short { ", which is less than --stall-after" } else { "" };
+        let detail = format!("{waiting} had waited {waited:.0} s for {}{remark}", named(&late_ranks));
         if waited >= SUSPICIOUS_SECONDS {
             finding = Finding { suspect_ranks: late_ranks, ..Finding::undecided("interrupted", finding.summary) };
         }
