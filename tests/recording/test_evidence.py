@@ -7,6 +7,7 @@ import sys
 import time
 
 import polars as pl
+import psutil
 import pytest
 import torch
 
@@ -55,6 +56,43 @@ dist.all_reduce(x)
     starts = report.collectives.filter(group="0").group_by("rank").agg(pl.col("seq").min())["seq"]
     assert starts.min() > 1 and starts.n_unique() == 3
     assert max(path.stat().st_size for path in job.traces.glob("*.tdj")) <= 0.07 * 2**20
+
+
+def test_a_wait_that_ended_leaves_no_call_pending(ranks):
+    body = "time.sleep(3 * (rank == 0))\ndist.barrier()\ndist.barrier()"
+    report = tracediff.analyze(ranks(program(body)).succeed().traces)
+    assert (report.status, report.collectives.filter(state="pending").height) == ("ok", 0)
+
+
+def test_a_wait_that_ended_has_no_part_in_a_later_hang(run):
+    body = f"""
+dist.barrier()
+while rank == 0 and not os.path.exists("go"):
+    time.sleep(0.1)
+dist.barrier()
+dist.barrier()
+if rank == 1:
+    os.kill(os.getpid(), {int(signal.SIGSTOP)})
+dist.barrier()
+"""
+    job = run(program(body), torchrun(3), "--stall-after", "3")
+    job.wait_for("error[rank-stuck]: rank 0")
+    (job.folder / "go").touch()
+    job.wait_for("error[", times=2)
+    report = tracediff.analyze(job.traces)
+    assert (verdict(report), report.first_divergence.collective.seq) == ([("rank-stuck", [1])], 4), job.output()
+
+
+def test_a_long_wait_for_a_rank_whose_record_just_stops_is_not_called_short(ranks):
+    job = ranks(
+        program(f"dist.barrier()\nif rank == 1:\n    os.kill(os.getpid(), {int(signal.SIGSTOP)})\ndist.barrier()")
+    )
+    wait_until(lambda: psutil.Process(job.processes[1].pid).status() == psutil.STATUS_STOPPED, job.logs)
+
+    def details():
+        return [detail for finding in tracediff.analyze(job.traces).findings for detail in finding.details]
+
+    assert wait_until(details)[0].endswith(" s for rank 1")
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7.1", reason="the profiler cannot be stopped from another thread")

@@ -15,6 +15,8 @@ pub struct Flight {
     pub calls: usize,
     /// A job that is being torn down lets go of calls that never finished.
     pub in_teardown: bool,
+    /// The rank has gone on since, so what was pending then may have finished.
+    pub outdated: bool,
 }
 
 impl Flight {
@@ -22,6 +24,9 @@ impl Flight {
     pub fn apply(&self, calls: &mut [Call], signatures: &[Signature], groups: &[GroupView]) -> bool {
         let Ok(Some(dump)) = flight::parse(&self.bytes, &mut Arena::default(), Depth::Verdict) else { return false };
         set_states(&dump, &mut calls[..self.calls], signatures, groups);
+        if self.outdated {
+            calls.iter_mut().filter(|call| call.state.is_pending()).for_each(|call| call.state = State::Issued);
+        }
         let last = calls.last().filter(|_| self.calls == calls.len() && !self.in_teardown);
         last.is_some_and(|call| {
             has_retired(&dump, call, &signatures[call.signature as usize], &groups[call.group as usize])

@@ -43,7 +43,7 @@ pub struct Replay {
     groups: FxHashMap<u32, u32>,
     passes: FxHashMap<u32, usize>,
     setup: Map<String, Value>,
-    /// Those since the last call.
+    /// The latest, and those taken before it at the same call.
     flights: Vec<Flight>,
     /// The rank's stack was taken after those dumps, so the next ones are of a later time.
     flights_are_stale: bool,
@@ -77,6 +77,7 @@ impl Replay {
                 let (signature, site) =
                     (self.slot(Definition::Signature, signature)?, self.slot(Definition::Site, site)?);
                 self.progressed(at);
+                self.outdate_flights();
                 self.story.call_positions.push(self.story.events.len() as u32);
                 self.story.events.push(Event::Call(self.calls.len() as u32));
                 self.calls.push(Call { group, signature, site, seq, backend_seq, step, state: State::Issued });
@@ -159,10 +160,10 @@ impl Replay {
             }
             Record::Signal { at, signal } => self.signalled(at, signal),
             Record::Flight { bytes } => {
-                let in_teardown = self.stop.is_some() || self.trace.ending.is_some() || self.lost_peers;
+                let (calls, in_teardown) = (self.calls.len(), self.in_teardown());
                 let replaces = take(&mut self.flights_are_stale) && !in_teardown;
-                self.flights.retain(|flight| flight.calls == self.calls.len() && !replaces);
-                self.flights.push(Flight { bytes: bytes.into(), calls: self.calls.len(), in_teardown });
+                self.flights.retain(|flight| flight.calls == calls && !replaces);
+                self.flights.push(Flight { bytes: bytes.into(), calls, in_teardown, outdated: false });
             }
             Record::Fact { at, json } => self.fact(at, serde_json::from_str(json).ok()?)?,
             Record::Progress { at, optimizer_steps, collectives } => {
@@ -183,6 +184,7 @@ impl Replay {
         self.story.events.push(Event::Mark(self.story.marks.len() as u32));
         self.story.marks.push(Mark { kind, site, detail, step: self.story.optimizer_steps });
         if kind == MarkKind::Step {
+            self.outdate_flights();
             self.story.optimizer_steps = self.story.optimizer_steps.saturating_add(1);
             self.story.step_times.push(self.time(at));
         }
@@ -228,6 +230,16 @@ impl Replay {
         self.stop.take_if(|stop| at.saturating_sub(stop.at) > SURVIVED_MICROS);
         if self.stop.is_none() {
             self.trace.snapshot = None;
+        }
+    }
+
+    fn in_teardown(&self) -> bool {
+        self.stop.is_some() || self.trace.ending.is_some() || self.lost_peers
+    }
+
+    fn outdate_flights(&mut self) {
+        if !self.in_teardown() {
+            self.flights.iter_mut().for_each(|flight| flight.outdated = true);
         }
     }
 
