@@ -101,12 +101,14 @@ def test_the_job_ends_as_it_would_have(run, ending):
         assert line in job.output() or not (line.startswith("=") or "RuntimeError" in line)
 
 
-@pytest.mark.skipif(sys.platform != "linux" or torch.__version__ < "2.5", reason="gloo's threads cannot be told apart")
+@pytest.mark.skipif(sys.platform != "linux", reason="gloo's threads cannot be told apart")
 def test_gloos_threads_have_freed_their_tensors_when_python_shuts_down(run):
     # Registered before torch is imported, this runs after the recorder's own handlers.
     last = "import atexit\natexit.register(lambda: print('= held:', sum(ref() is not None for ref in sent)))\n"
     body = """
-import weakref
+import pathlib, weakref
+dist.barrier()
+print([name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")])
 sent, large, gathered = [], torch.ones(4_000_000), [torch.empty(4_000_000)]
 for _ in range(30):
     tensor = large.detach()
@@ -116,7 +118,10 @@ del tensor
 """
     alone = {"RANK": "0", "WORLD_SIZE": "1"}
     job = run(last + program(body), [sys.executable, "job.py"], "--detail", "collectives", environment=alone)
-    assert (job.wait(), "= held: 0" in job.output()) == (0, True), job.output()
+    status = job.wait()
+    if "= held:" in job.output() and "gloo_" not in job.output():
+        pytest.skip("this build of torch does not name its threads")
+    assert (status, "= held: 0" in job.output()) == (0, True), job.output()
 
 
 def test_no_line_runs_after_a_fatal_signal(ranks):
