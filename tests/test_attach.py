@@ -10,8 +10,10 @@ import psutil
 import pytest
 
 import tracediff as api
+from tests.support import no_gpu
 from tests.support.cli import as_json, torchrun, tracediff
-from tests.support.ranks import kill_with_children, loopback, program, wait_until
+from tests.support.programs import program
+from tests.support.ranks import kill_with_children, loopback, wait_until
 
 pytestmark = [pytest.mark.job, pytest.mark.skipif(sys.platform != "linux", reason="attach needs Linux")]
 READY = 'open(f"ready{rank}", "w").close()\n'
@@ -99,6 +101,14 @@ def test_a_stuck_rank(job, stuck):
     wait_until(lambda: "sleep" in fault(launcher)["causes"][0]["code"])
     finding = fault(launcher)
     assert (finding["kind"], finding["culprit_ranks"]) == ("rank-stuck", [1])
+
+
+@no_gpu.needs_stand_in
+def test_ranks_that_wait_for_their_gpus_on_an_ordinary_line(job, tmp_path):
+    body = f"dist.barrier()\n{READY}time.sleep(1e6) if rank == 1 else dist.all_reduce(y)\ny.item()"
+    finding = fault(job(no_gpu.gpu_program(body), 3, **no_gpu.environment(tmp_path)))
+    assert (finding["kind"], finding["culprit_ranks"]) == ("rank-stuck", [1])
+    assert "waits for its GPU" in str(finding["sides"])
 
 
 def test_a_quick_loop_is_not_hung_until_a_rank_is_stopped(job):

@@ -5,10 +5,10 @@ import re
 import pytest
 
 import tracediff
-from tests.support.cli import torchrun
+from tests.support.cli import forked
 from tests.support.cli import tracediff as cli
 from tests.support.examples import EXAMPLES, version
-from tests.support.ranks import program
+from tests.support.programs import program
 from tests.support.verdicts import alarms
 from tracediff._manual import ENTRIES
 
@@ -32,7 +32,7 @@ def test_the_help_cures_the_fault(ranks, name):
 
 def test_the_help_cures_a_job_that_is_idle(run):
     sources = (version(EXAMPLES["job-stalled"], without) for without in "+-")
-    broken, cured = (run(source, torchrun(2), "--stall-after", "4", "--on-stall", "kill") for source in sources)
+    broken, cured = (run(source, forked(2), "--stall-after", "4", "--on-stall", "kill") for source in sources)
     assert (broken.wait(), "error[job-stalled]" in broken.output()) == (1, True), broken.output()
     assert cured.wait() == 0, cured.output()
 

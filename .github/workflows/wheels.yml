@@ -20,8 +20,8 @@ jobs:
           - { runner: windows-2025, target: x64 }
     runs-on: ${{ matrix.runner }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.10"
       - uses: PyO3/maturin-action@v1
@@ -34,7 +34,13 @@ jobs:
         run: |
           pip install dist/*.whl
           tracediff check traces/healthy --expect-ranks 4
-      - uses: actions/upload-artifact@v4
+      - name: Record a job with it
+        if: runner.os == 'Linux'
+        run: |
+          pip install torch numpy
+          tracediff run -o runs -- torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/ddp.py
+          tracediff check runs --expect-ranks 2
+      - uses: actions/upload-artifact@v6
         with:
           name: wheel-${{ matrix.runner }}
           path: dist
@@ -42,12 +48,12 @@ jobs:
   sdist:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - uses: PyO3/maturin-action@v1
         with:
           command: sdist
           args: --out dist
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: sdist
           path: dist

@@ -11,7 +11,8 @@ import pytest
 import tracediff
 from tests.support.cli import torchrun
 from tests.support.cli import tracediff as command
-from tests.support.ranks import PATIENCE_SECONDS, loopback, program
+from tests.support.programs import program
+from tests.support.ranks import PATIENCE_SECONDS, loopback
 from tests.support.synthetic import signal_line, timeout_lines, world_of, write_dumps
 from tests.support.verdicts import verdict
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tracediff
-from tests.support.ranks import program
+from tests.support.programs import program
 from tests.support.verdicts import assert_quiet, verdict
 
 JOB = """

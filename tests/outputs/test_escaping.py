@@ -10,7 +10,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.cli import on_terminal, read_until, tracediff
-from tests.support.ranks import Ranks, program
+from tests.support.programs import program
+from tests.support.ranks import Ranks
 
 PRINTABLE = "</script><img src=x>]]> ::error::[bold red]a[/] `b` [c](d) **e** | ##[f]"
 NAME = f"{PRINTABLE}\x1b]0;title\x07\x1b[2J\n::warning::g\u202e"

@@ -10,7 +10,8 @@ import xml.etree.ElementTree as ElementTree
 import pytest
 
 from tests.support.cli import ROOT, TRACES, as_json, tracediff
-from tests.support.ranks import loopback, program
+from tests.support.programs import program
+from tests.support.ranks import loopback
 
 
 def cases(junit):

@@ -5,7 +5,8 @@ import json
 import tracediff
 from tests.support.cli import as_json
 from tests.support.cli import tracediff as cli
-from tests.support.ranks import program, wait_until
+from tests.support.programs import program
+from tests.support.ranks import wait_until
 from tests.support.verdicts import assert_quiet
 
 RESUME = """

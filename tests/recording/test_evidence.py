@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import tracediff
-from tests.support.cli import torchrun
-from tests.support.ranks import program, wait_until
+from tests.support.cli import forked, torchrun
+from tests.support.programs import program
+from tests.support.ranks import wait_until
 from tests.support.verdicts import assert_quiet, verdict
 
 
@@ -75,7 +76,7 @@ if rank == 1:
     os.kill(os.getpid(), {int(signal.SIGSTOP)})
 dist.barrier()
 """
-    job = run(program(body), torchrun(3), "--stall-after", "3")
+    job = run(program(body), forked(3), "--stall-after", "3")
     job.wait_for("error[rank-stuck]: rank 0")
     (job.folder / "go").touch()
     job.wait_for("error[", times=2)
@@ -187,7 +188,7 @@ def test_an_installed_package_is_the_users_code(run, tmp_path):
 @pytest.mark.parametrize("freeze", ["import re; re.match('(a*)*b', 'a' * 99)", "os.kill(os.getpid(), STOP)"])
 def test_a_rank_that_cannot_run_python_is_named(run, freeze):
     body = f"STOP = {int(signal.SIGSTOP)}\ndist.barrier()\nif rank == 1:\n    {freeze}\ndist.barrier()"
-    job = run(program(body), torchrun(3), "--stall-after", "3", "--on-stall", "kill")
+    job = run(program(body), forked(3), "--stall-after", "3", "--on-stall", "kill")
     assert job.wait() == 1
     report = tracediff.analyze(job.traces)
     assert (verdict(report), report.findings[0].causes[0].code) == ([("rank-stuck", [1])], freeze), job.output()
@@ -208,7 +209,7 @@ if rank == 1:
     time.sleep(1e6)
 dist.barrier()
 """
-    assert run(program(body), torchrun(2), "--stall-after", "3", "--on-stall", "kill").wait() == 1
+    assert run(program(body), forked(2), "--stall-after", "3", "--on-stall", "kill").wait() == 1
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
@@ -220,7 +221,7 @@ def test_what_the_kill_sets_loose_is_no_evidence(run, detail):
         f"import subprocess\ndist.barrier()\nif rank == 0:\n    {stuck}\ndist.barrier()\ndist.destroy_process_group()"
     )
     options = ["--stall-after", "3", "--on-stall", "kill", *["--detail", detail] * (detail != "default")]
-    job = run(program(body), torchrun(2), *options)
+    job = run(program(body), forked(2), *options)
     assert job.wait() == 1
     report = tracediff.analyze(job.traces)
     assert (verdict(report), report.findings[0].causes[0].code) == ([("rank-stuck", [0])], stuck), job.output()

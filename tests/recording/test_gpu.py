@@ -5,7 +5,7 @@ import torch
 
 import tracediff
 from tests.support.cli import torchrun
-from tests.support.ranks import program
+from tests.support.programs import program
 from tests.support.verdicts import assert_quiet
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

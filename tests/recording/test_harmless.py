@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import tracediff
-from tests.support.ranks import loopback, program, wait_until
+from tests.support.programs import program
+from tests.support.ranks import loopback, wait_until
 from tests.support.verdicts import assert_quiet
 
 TRAIN = """

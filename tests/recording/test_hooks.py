@@ -7,7 +7,7 @@ import torch
 
 import tracediff
 from tests.support.cli import TRACEDIFF
-from tests.support.ranks import program
+from tests.support.programs import program
 from tests.support.verdicts import assert_quiet
 
 ALONE = {"RANK": "0", "WORLD_SIZE": "1"}

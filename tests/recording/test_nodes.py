@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 import tracediff
-from tests.support.cli import torchrun
-from tests.support.ranks import free_port, kill_with_children, program, wait_until
+from tests.support.cli import forked, torchrun
+from tests.support.programs import program
+from tests.support.ranks import free_port, kill_with_children, wait_until
 from tests.support.verdicts import verdict
 
 KILL = ("--stall-after", "3", "--on-stall", "kill")
@@ -146,7 +147,7 @@ def test_a_wrapper_in_a_pod_with_rank_set_is_no_rank(run):
 
 def test_ctrl_c_on_a_job_that_hangs_gives_the_diagnosis(run):
     body = STEPS + 'if rank == 1:\n    time.sleep(7), open("ready", "w").close(), time.sleep(1e6)\ndist.barrier()'
-    job = run(program(body), torchrun(2))
+    job = run(program(body), forked(2))
     wait_until((job.folder / "ready").exists)
     job.process.send_signal(signal.SIGINT)
     job.wait()
@@ -158,7 +159,7 @@ def test_a_killed_rank_has_its_signal_and_its_memory(run):
         STEPS
         + "if rank == 1:\n    held = torch.ones(1 << 27)\n    time.sleep(2), os.kill(os.getpid(), 9)\ndist.barrier()"
     )
-    job = run(program(body), torchrun(2))
+    job = run(program(body), forked(2))
     job.wait()
     finding = tracediff.analyze(job.traces).findings[0]
     assert (finding.culprit_ranks, "SIGKILL" in finding.sides[0].text) == ([1], True)
@@ -168,7 +169,7 @@ def test_a_killed_rank_has_its_signal_and_its_memory(run):
 @pytest.mark.parametrize("hook", ["exit 3;", "echo $$ >hook.pid; exec sleep 1000;"], ids=["fails", "hangs"])
 def test_a_hook_that_fails_or_hangs_costs_the_job_nothing(run, hook):
     source = program("dist.all_reduce(x, op=dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)")
-    job = run(source, torchrun(2), "--on-fault", hook, "--keep-exit-status")
+    job = run(source, forked(2), "--on-fault", hook, "--keep-exit-status")
     try:
         assert job.wait() == 0
         assert "--on-fault command" in job.output() and reports(job.traces)[0]["status"] == "faulty"

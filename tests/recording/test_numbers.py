@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tracediff
-from tests.support.ranks import program
+from tests.support.programs import program
 from tests.support.verdicts import alarms
 
 BY_HAND = "torch.manual_seed(0)\nmodel = Net()"

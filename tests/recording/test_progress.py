@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 import tracediff
-from tests.support.cli import torchrun
-from tests.support.ranks import program, wait_until
+from tests.support.cli import forked
+from tests.support.programs import program
+from tests.support.ranks import wait_until
 from tests.support.verdicts import verdict
 
 KILL = ("--stall-after", "3", "--on-stall", "kill")
@@ -35,7 +36,7 @@ def test_a_long_evaluation_on_one_rank_is_no_stall(run, detail):
     assert sys.getprofile() is None
     dist.barrier()
     """
-    job = run(program(body), torchrun(2), *KILL, "--detail", detail)
+    job = run(program(body), forked(2), *KILL, "--detail", detail)
     assert (job.wait(), tracediff.analyze(job.traces).findings) == (0, []), job.output()
 
 
@@ -49,7 +50,7 @@ def test_a_loop_that_only_spins_is_a_stall_after_an_evaluation_too(run):
         pass
     dist.barrier()
     """
-    job = run(program(body), torchrun(2), *KILL)
+    job = run(program(body), forked(2), *KILL)
     assert (job.wait(), verdict(job.traces)) == (1, [("rank-stuck", [1])]), job.output()
 
 

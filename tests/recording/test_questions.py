@@ -7,7 +7,8 @@ import pytest
 import tracediff
 from tests.support.cli import ROOT, torchrun
 from tests.support.cli import tracediff as cli
-from tests.support.ranks import free_port, program
+from tests.support.programs import program
+from tests.support.ranks import free_port
 from tests.support.verdicts import assert_quiet
 
 pytest.importorskip("accelerate")

@@ -1,7 +1,7 @@
 """The recorder recognises what repeats. What only looks like a repeat must still be seen as it is."""
 
 import tracediff
-from tests.support.ranks import program
+from tests.support.programs import program
 from tests.support.verdicts import assert_quiet, verdict
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.ranks import program
+from tests.support.programs import program
 
 #: The job, its ranks, the start of the summary, the first line, the group that diverged, and some of the help.
 JOBS = {

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 import tracediff
-from tests.support.cli import ROOT, torchrun
+from tests.support.cli import ROOT, forked, torchrun
 from tests.support.cli import tracediff as cli
-from tests.support.ranks import free_port, program
+from tests.support.programs import program
+from tests.support.ranks import free_port
 from tests.support.verdicts import alarms, assert_quiet
 
 KILL = ("--stall-after", "3", "--on-stall", "kill")
@@ -39,14 +40,14 @@ def test_a_hang_is_reported_and_nothing_is_left_behind(run):
 
 
 def test_a_certain_mismatch_is_reported_at_once_and_the_job_left_alone(run):
-    job = run(program("dist.barrier() if rank == 0 else dist.all_reduce(x)"), torchrun(3))
+    job = run(program("dist.barrier() if rank == 0 else dist.all_reduce(x)"), forked(3))
     job.wait_for("error[op-mismatch]: rank 0")
     assert job.process.poll() is None
 
 
 def test_a_stall_that_ends_is_a_note(run):
     body = "dist.barrier()\nwhile rank and not os.path.exists('go'):\n    time.sleep(0.1)\ndist.barrier()"
-    job = run(program(body), torchrun(2), "--stall-after", "2")
+    job = run(program(body), forked(2), "--stall-after", "2")
     job.wait_for("error[rank-stuck]: rank 1")
     (job.folder / "go").touch()
     assert job.wait() == 0
@@ -68,7 +69,7 @@ while time.monotonic() < end:
     nn.Linear(2000, 2000)
 dist.barrier()
 """
-    job = run(program(body), torchrun(2), *KILL)
+    job = run(program(body), forked(2), *KILL)
     assert (job.wait(), tracediff.analyze(job.traces).findings) == (0, []), job.output()
 
 
@@ -82,7 +83,7 @@ while rank and not os.path.exists("go"):
     time.sleep(0.1)
 dist.barrier(), list(map(nn.init.normal_, weights))
 """
-    job = run(program(body), torchrun(2), "--stall-after", "4")
+    job = run(program(body), forked(2), "--stall-after", "4")
     job.wait_for("error[rank-stuck]: rank 1")
     (job.folder / "go").touch()
     assert (job.wait(), job.output().count("no rank has made progress")) == (0, 1), job.output()
@@ -96,7 +97,7 @@ for step in range(3):
         time.sleep(0.1)
     dist.barrier()
 """
-    job = run(program(body), torchrun(2), "--stall-after", "5", "--on-stall", "kill")
+    job = run(program(body), forked(2), "--stall-after", "5", "--on-stall", "kill")
     job.wait_for("training", times=4)
     time.sleep(0.5)
     supervisor = psutil.Process(job.process.pid)

@@ -7,7 +7,7 @@ import pytest
 
 import tracediff
 from tests.support.cli import tracediff as cli
-from tests.support.ranks import program
+from tests.support.programs import program
 
 DELAY = 0.4
 SLOW = f"time.sleep({DELAY} * (rank == {{}}))"

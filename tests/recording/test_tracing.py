@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.ranks import program
+from tests.support.programs import program
 
 #: A function of the user's that a library calls, long after Python has specialised that library's code.
 CALLED_LATE = """

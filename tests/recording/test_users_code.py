@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import tracediff
-from tests.support.ranks import program, wait_until
+from tests.support.programs import program
+from tests.support.ranks import wait_until
 from tests.support.verdicts import assert_quiet, verdict
 
 #: Counts every call of a function in the job's own file, and looks at every attribute that is asked of its objects.

@@ -3,7 +3,7 @@
 import pytest
 
 import tracediff
-from tests.support.ranks import program
+from tests.support.programs import program
 from tests.support.verdicts import assert_quiet, verdict
 
 REDUCTIONS = {

@@ -16,23 +16,25 @@ import torch
 import transformers.trainer  # noqa: F401
 
 import tracediff
-from tests.support.cli import Run, torchrun
+from tests.support.cli import Run, forked, torchrun
 from tests.support.examples import EXAMPLES, version
-from tests.support.queueing import gpu_program
-from tests.support.ranks import kill_with_children, loopback, program
+from tests.support.no_gpu import gpu_program
+from tests.support.programs import program
+from tests.support.ranks import kill_with_children, loopback
 
 RECORDINGS = Path("tests/snapshots/recordings").absolute()
 #: How long a job's journals must have stood still for it to count as hung.
 HUNG_SECONDS = 5
 STEPS = "for step in range(6):\n    if (rank, step) == (2, 3):\n        {}\n    dist.all_reduce(y)\ny.item()"
-ONE_GPU = "gpu.uuid, gpu.error = 'GPU-0', 'Last error:\\nDuplicate GPU detected'"
 JOBS = {name: version(example, without="+") for name, example in EXAMPLES.items()} | {
-    "device-stuck": gpu_program(STEPS.format("gpu.stop_in_next_call()")),
-    "collective-unfinished": gpu_program(STEPS.format("gpu.stop()")),
-    "shared-gpu": gpu_program("", before_init=ONE_GPU),
     "extra-collective": program("dist.all_reduce(x)\nif rank == 0:\n    dist.barrier()"),
     "rank-exited": program(STEPS.format("sys.exit()").replace("(y)\ny.item()", "(x)")),
     "interrupted": program("dist.barrier()\nos.kill(os.getpid(), 15)\ntime.sleep(60)"),
+}
+ON_GPU = {
+    "device-stuck": gpu_program(STEPS.format("y.item(), gpu.no_gpu_stop_in_next_collective()")),
+    "collective-unfinished": gpu_program(STEPS.format("torch.cuda._sleep(10**15)")),
+    "shared-gpu": gpu_program("", device="0"),
 }
 FAILS_ONCE = "if rank == 1 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0':\n    raise ValueError('once')"
 #: These need `tracediff run`. Each has its source, and the options of torchrun.
@@ -59,8 +61,7 @@ def be_rank(name, source, environment):
 
 def record(name, folder):
     os.chdir(folder)
-    shutil.copy(RECORDINGS.parents[1] / "support/device.py", "device.txt")
-    source = JOBS[name].replace(str(RECORDINGS.parents[1] / "support/device.py"), "device.txt")
+    source = JOBS[name]
     Path("job.py").write_text(source)
     shared, pids = loopback() | {"WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3"}, []
     for rank in range(3):
@@ -79,9 +80,10 @@ def record(name, folder):
 
 
 def record_launched(name, folder):
-    source, options = LAUNCHED[name]
+    gpu = name in ON_GPU
+    source, command = (ON_GPU[name], forked(3)) if gpu else (LAUNCHED[name][0], torchrun(2, *LAUNCHED[name][1]))
     on_stall = "report" if name == "stall-ended" else "kill"
-    run = Run(folder, source, torchrun(2, *options), "--stall-after", "4", "--on-stall", on_stall, "--run-id", name)
+    run = Run(folder, source, command, "--stall-after", "4", "--on-stall", on_stall, "--run-id", name, gpu=gpu)
     run.wait()
     keep(name, next(run.traces.iterdir()))
 
@@ -92,7 +94,7 @@ def keep(name, traces):
 
 
 def main():
-    for name in sys.argv[1:] or [name for name in JOBS | LAUNCHED if not (RECORDINGS / name).exists()]:
+    for name in sys.argv[1:] or [name for name in JOBS | LAUNCHED | ON_GPU if not (RECORDINGS / name).exists()]:
         with tempfile.TemporaryDirectory() as folder:
             (record if name in JOBS else record_launched)(name, Path(folder))
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import no_gpu
 from tests.support.ranks import PATIENCE_SECONDS, kill_with_children, loopback, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -55,10 +56,17 @@ def torchrun(ranks, *options):
     return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *meeting, "job.py"]
 
 
+def forked(ranks):
+    """A quicker launcher, for tests that do not depend on torchrun."""
+    # With -c its frames are not the user's code, and the last word makes tracediff take it for a launcher.
+    source = f"exec(open({str(ROOT / 'tests/support/launcher.py')!r}).read()) #/torchrun"
+    return [sys.executable, "-c", source, str(ranks), "job.py"]
+
+
 class Run:
     """`tracediff run` on `source`, which is saved as job.py."""
 
-    def __init__(self, folder: Path, source, command, *options, environment=()):
+    def __init__(self, folder: Path, source, command, *options, environment=(), gpu=False):
         self.folder, self.traces = folder, folder / "traces"
         folder.mkdir(exist_ok=True)
         (folder / "job.py").write_text(source)
@@ -66,7 +74,7 @@ class Run:
             self.process = subprocess.Popen(
                 [*TRACEDIFF, "run", "-o", "traces", *options, "--", *command],
                 cwd=folder,
-                env=_environment(loopback() | dict(environment)),
+                env=_environment(loopback() | (no_gpu.environment(folder) if gpu else {}) | dict(environment)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from tests.support.ranks import program
+from tests.support.programs import program
 from tracediff._manual import ENTRIES
 from tracediff._manual.pages import example_of
 

@@ -5,33 +5,35 @@ import multiprocessing
 import os
 import runpy
 import socket
-import textwrap
 import time
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 import tracediff
-from tracediff._manual.pages import PREAMBLE
+from tests.support import no_gpu
 
-INIT = 'dist.init_process_group("gloo")\n'
 STALL_SECONDS = 1.0
 PATIENCE_SECONDS = 120
 POLL_SECONDS = 0.05
 WANTS_TO_RUN = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 
-_server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.distributed.tensor",
-        "accelerate",
-        "pytorch_lightning",
-        "transformers.trainer",
-        __name__,
-    ]
-)
+_TORCH = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor", __name__]
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload([*_TORCH, "accelerate", "pytorch_lightning", "transformers.trainer"])
+# Those libraries ask for a GPU as they are imported, after which a process cannot fork and use one.
+_gpu_server = forkserver.ForkServer()
+_gpu_server.set_forkserver_preload(_TORCH)
+
+
+@contextlib.contextmanager
+def _forking_with_stand_in():
+    with mock.patch.object(forkserver, "connect_to_new_process", _gpu_server.connect_to_new_process):
+        with mock.patch.dict(os.environ, no_gpu.libraries()):
+            _gpu_server.ensure_running()
+        yield
 
 
 def free_port():
@@ -51,11 +53,6 @@ def loopback():
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
-
-
-def program(body, init=True):
-    """A job that has the manual's preamble: torch, dist, nn, DDP, rank, world, x, Net and sgd."""
-    return PREAMBLE + "\n\n" + INIT * init + textwrap.dedent(body).strip("\n") + "\n"
 
 
 def wait_until(condition, describe=str):
@@ -89,18 +86,20 @@ def _be_rank(folder, environment, options):
 
 
 class Ranks:
-    """One start of `source`. With `record=None` there is no tracediff in it."""
+    """One start of `source`. With `record=None` there is no tracediff in it. With `gpu` it has the stand-in."""
 
-    def __init__(self, folder: Path, source, world=3, record=(), environment=()):
+    def __init__(self, folder: Path, source, world=3, record=(), environment=(), gpu=False):
         self.folder, self.traces = folder, folder / "traces"
         folder.mkdir(exist_ok=True)
         (folder / "job.py").write_text(source)
         options = None if record is None else {"folder": "traces", "stall_after": STALL_SECONDS, **dict(record)}
         shared = loopback() | {"WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)} | dict(environment)
+        shared |= no_gpu.environment(folder) if gpu else {}
         places = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world)]
-        self.processes = [_server.Process(target=_be_rank, args=(folder, place, options)) for place in places]
-        for process in self.processes:
-            process.start()
+        self.processes = [_context.Process(target=_be_rank, args=(folder, place, options)) for place in places]
+        with _forking_with_stand_in() if gpu else contextlib.nullcontext():
+            for process in self.processes:
+                process.start()
 
     def join(self):
         """The ranks' exit statuses."""

@@ -59,8 +59,14 @@ def uses_gpu(pid: int) -> bool:
 
 
 def count_groups(pid: int) -> int | None:
-    """Each gloo group has a thread for its sockets, and each NCCL group one for its watchdog."""
-    return sum(name.startswith(("gloo_tcp_loop", "pt_nccl_watchdg")) for name in _thread_names(pid)) or None
+    """Each gloo group has a thread for its sockets, and each NCCL group one for its watchdog, which nccl2 does not name."""
+    names = _thread_names(pid)
+    gloo, nccl = (sum(name.startswith(prefix) for name in names) for prefix in ("gloo_tcp_loop", "pt_nccl_watchdg"))
+    return None if uses_gpu(pid) and not nccl else gloo + nccl or None
+
+
+def is_in_a_group(pid: int) -> bool:
+    return any(name.startswith(("gloo_tcp_loop", "pt_nccl_watchdg")) for name in _thread_names(pid))
 
 
 def count_waits(pid: int) -> int:

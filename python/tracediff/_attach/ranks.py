@@ -96,7 +96,7 @@ def _as_first_of_its_node(
     process: psutil.Process, environment: dict[str, str], started: list[dict[str, str]]
 ) -> Rank | None:
     """Lightning's first rank starts the others itself. A launcher is in no group."""
-    if procfs.count_groups(process.pid) is None and any(
+    if not procfs.is_in_a_group(process.pid) and any(
         "TORCHELASTIC_RUN_ID" in each or _number(each, "LOCAL_RANK") == 0 for each in started
     ):
         return None
@@ -119,7 +119,7 @@ def _by_stack(process: psutil.Process, environment: dict[str, str], children: li
         return None
     number = _number(environment, *_RANK)
     is_joining = any(frame["function"] == "init_process_group" for frame in frames)
-    if number is None and not is_joining and procfs.count_groups(process.pid) is None:
+    if number is None and not is_joining and not procfs.is_in_a_group(process.pid):
         return None
     return Rank(process, environment, number, _number(environment, *_WORLD_SIZE))
 

@@ -3,15 +3,14 @@
 import contextlib
 import json
 import os
-import shutil
 import socket
-import subprocess
 import time
 import tokenize
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from tracediff import _ras
 from tracediff._attach import procfs, ranks, stacks
 from tracediff._core import TracediffError
 from tracediff._record import privacy, settings
@@ -19,7 +18,6 @@ from tracediff._record import privacy, settings
 FORMAT_VERSION = 1
 _LOOKS = 6
 _LARGEST_SOURCE_BYTES = 1 << 20
-_NCCLRAS_SECONDS = 5
 _DUMP_PREFIXES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 
 
@@ -33,6 +31,8 @@ class _Watch:
         self._cpu_seconds = procfs.cpu_seconds(rank.process, self._helpers)
         self._waits: int | None = None
         self._wakeups = 0
+        self._waits_for_gpu = False
+        self._cpu_seconds_used = 0.0
 
     def _find_helpers(self) -> list[Any]:
         own = self.rank.environment.get("LOCAL_RANK")
@@ -56,6 +56,14 @@ class _Watch:
                 children += stacks.read(helper.pid)[:1]
         self.looks.append({"threads": threads, "children": children})
 
+    def finish(self) -> None:
+        self._cpu_seconds_used = procfs.cpu_seconds(self.rank.process, self._find_helpers()) - self._cpu_seconds
+        main_threads = [look["threads"][:1] for look in self.looks]
+        places = {(thread["digest"], repr(thread["frames"])) for threads in main_threads for thread in threads}
+        # Any line can wait for the GPU, and only the native stack shows it. To read that pauses a rank for longer.
+        if len(places) == 1 and procfs.uses_gpu(self._pid):
+            self._waits_for_gpu = stacks.is_in_gpu_runtime(self._pid)
+
     def sources(self) -> dict[str, str]:
         """Also shortens the paths of the user's files, to those from the rank's own folder."""
         paths = {}
@@ -68,7 +76,7 @@ class _Watch:
         return paths
 
     def result(self) -> dict[str, Any]:
-        process, environment = self.rank.process, self.rank.environment
+        environment = self.rank.environment
         return {
             "pid": self._pid,
             "rank": self.rank.number,
@@ -76,10 +84,11 @@ class _Watch:
             "world_size": self.rank.world_size,
             "rendezvous": privacy.digest(environment["MASTER_PORT"]) if "MASTER_PORT" in environment else "",
             "started_ns": int(1e9 * self._started),
-            "cpu_seconds": procfs.cpu_seconds(process, self._find_helpers()) - self._cpu_seconds,
+            "cpu_seconds": self._cpu_seconds_used,
             "wakeups": self._wakeups,
             "stopped": procfs.is_stopped(self._pid),
             "uses_nccl": procfs.uses_gpu(self._pid),
+            "waits_for_gpu": self._waits_for_gpu,
             "groups": procfs.count_groups(self._pid),
             # A rank that has ended meanwhile did not stand still.
             "looks": self.looks if procfs.is_python(self._pid) else self.looks[-1:],
@@ -91,10 +100,11 @@ def take(found: list[ranks.Rank], seconds: float, with_source: bool) -> str:
     watches = [_Watch(rank) for rank in found]
     began_ns, began = time.time_ns(), time.monotonic()
     with ThreadPoolExecutor(len(watches) + 1) as pool:
-        ncclras = pool.submit(_ask_ncclras, found)
+        ncclras = pool.submit(_ras.ask, [rank.process.pid for rank in found])
         for index in range(_LOOKS):
             time.sleep(max(0.0, began + seconds * index / (_LOOKS - 1) - time.monotonic()))
             list(pool.map(_Watch.look, watches))
+        list(pool.map(_Watch.finish, watches))
     if not any(watch.looks for watch in watches):
         raise TracediffError(f"cannot read the stacks of process {found[0].process.pid}: {watches[0].problem}")
     paths = {name: path for watch in watches for name, path in watch.sources().items()}
@@ -108,6 +118,7 @@ def take(found: list[ranks.Rank], seconds: float, with_source: bool) -> str:
             "gone_ranks": ranks.gone(found),
             "sources": {name: _source(path) for name, path in paths.items() if with_source},
             "ncclras": ncclras.result(),
+            "addresses": _ras.own_addresses() if ncclras.result() else [],
         }
     )
 
@@ -117,18 +128,6 @@ def _source(path: str) -> str:
         if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SOURCE_BYTES:
             with tokenize.open(path) as file:
                 return file.read()
-    return ""
-
-
-def _ask_ncclras(found: list[ranks.Rank]) -> str:
-    """NCCL answers on this host's loopback address, unless the job has moved it."""
-    program = shutil.which("ncclras")
-    if program is None or not procfs.uses_gpu(found[0].process.pid):
-        return ""
-    host, _, port = found[0].environment.get("NCCL_RAS_ADDR", "").rpartition(":")
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        command = [program, "-v", *(["-h", host, "-p", port] if host else [])]
-        return subprocess.run(command, capture_output=True, text=True, timeout=_NCCLRAS_SECONDS).stdout
     return ""
 
 

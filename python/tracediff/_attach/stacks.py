@@ -18,6 +18,7 @@ Thread = dict[str, Any]
 _PATIENCE_SECONDS = 20
 _SALT = os.urandom(8).hex()
 _PLAIN = re.compile(r"None|True|False|-?\d{1,15}")
+_GPU_FUNCTION = re.compile(r"(cu|cuda|hip|nccl)[A-Z]")
 _LIBRARY_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python[\d.]+t?)/")
 NO_RIGHT = (
     "no right to read process {pid}: run this as root, or as the job's user after `sysctl kernel.yama.ptrace_scope=0`;"
@@ -38,10 +39,23 @@ def _py_spy() -> str:
 
 def read(pid: int) -> list[Thread]:
     """The main thread comes first."""
-    command = [_py_spy(), "dump", "--json", "--locals", "--full-filenames", "--pid", str(pid)]
+    options = ["--locals", "--full-filenames"] + ["--nonblocking"] * procfs.is_stopped(pid)
+    return [_thread(thread) for thread in _dump(pid, options)]
+
+
+def is_in_gpu_runtime(pid: int) -> bool:
+    """Whether its main thread is inside a function of CUDA, HIP or NCCL."""
+    try:
+        threads = [] if procfs.is_stopped(pid) else _dump(pid, ["--native"])
+    except Unreadable:
+        return False
+    return any(_GPU_FUNCTION.match(frame["name"]) for thread in threads[:1] for frame in thread["frames"])
+
+
+def _dump(pid: int, options: list[str]) -> list[dict[str, Any]]:
     try:
         done = subprocess.run(
-            command + ["--nonblocking"] * procfs.is_stopped(pid),
+            [_py_spy(), "dump", "--json", *options, "--pid", str(pid)],
             capture_output=True,
             text=True,
             errors="replace",
@@ -53,8 +67,7 @@ def read(pid: int) -> list[Thread]:
         if re.search("Permission Denied|not permitted", done.stderr, re.IGNORECASE):
             raise TracediffError(NO_RIGHT.format(pid=pid))
         raise Unreadable(done.stderr.strip().partition("\n")[0])
-    threads = sorted(json.loads(done.stdout), key=lambda thread: thread["os_thread_id"] != pid)
-    return [_thread(thread) for thread in threads]
+    return sorted(json.loads(done.stdout), key=lambda thread: thread["os_thread_id"] != pid)
 
 
 def _thread(thread: dict[str, Any]) -> Thread:

@@ -99,7 +99,7 @@ class Monitor:
             return not may_still_come or self.quiet_seconds >= self._stall_after + START_UP_SECONDS
         if status["waiting"] or not running or not status["under_way"]:
             return bool(status["waiting"] and running)
-        return not self.may_miss_nodes and self._is_idle(members, now)
+        return not self.may_miss_nodes and (status["waiting_for_device"] or self._is_idle(members, now))
 
     def _is_idle(self, members: list[Heartbeat], now: float) -> bool:
         window = max(min(self._stall_after / 2, 10.0), 2 * self._poll_seconds)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from tracediff import _ras
 from tracediff._core import Journal, Watcher
 from tracediff._launch.messages import Heartbeat, Verdict
 from tracediff._launch.tree import Tree, cpu_seconds, is_alive
@@ -48,10 +49,13 @@ class Node:
             self._told_to_stop, self.heartbeat.is_stopping = None, False
             self.note("survived")
 
+    def _pids_here(self) -> set[int]:
+        return {pid for host, pid in self._watcher.processes() if host == self.heartbeat.host}
+
     def _survey(self) -> None:
         """Under srun or mpirun the ranks are no children of ours, and those on other hosts cannot be seen at all."""
         processes = self._watcher.processes()
-        here = {pid for host, pid in processes if host == self.heartbeat.host}
+        here = self._pids_here()
         living: list[psutil.Process] = []
         for pid in here:
             with contextlib.suppress(psutil.Error):
@@ -72,7 +76,8 @@ class Node:
             self.note_exits()
             pids = {pid for host, pid in self._watcher.processes() if host != self.heartbeat.host}
             pids |= {pid for _, pid in self._watcher.processes()} - set(self.heartbeat.dead_pids)
-            self.note("stall", seconds=verdict.quiet_seconds, live_pids=sorted(pids))
+            lagging = _ras.lagging(_ras.ask(self._pids_here()))
+            self.note("stall", seconds=verdict.quiet_seconds, live_pids=sorted(pids), lagging_pids=lagging)
             self._journal.sync()
             self.heartbeat.is_stalled, self.heartbeat.saved_for = True, verdict.stalls
 

@@ -28,6 +28,8 @@ def wait_for_torch() -> None:
 def arm(block_settings: Settings | None) -> bool:
     """Hooks into torch, for a `record()` block or else for `tracediff run`. Returns whether this call armed it."""
     try:
+        if "t" in getattr(sys, "abiflags", ""):
+            raise ImportError("free-threaded Python is not supported")
         # This comes first, since it refuses a torch that is too old for the rest.
         importlib.import_module("tracediff._record.torch_versions")
         from tracediff._record import hooks, lifecycle, settings

@@ -8,7 +8,6 @@ import torch
 
 from tracediff._record import graphs, models, torch_versions
 from tracediff._record.facts import write_fact
-from tracediff._record.numbers.fetching import Fetches
 from tracediff._record.session import Session
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
@@ -19,7 +18,7 @@ _CHUNK_ELEMENTS = 1 << 21
 def after_step(session: Session, optimizer: Any) -> None:
     if graphs.open_captures:
         return
-    fetches = session.state(Fetches)
+    fetches = session.fetches
     with torch_versions.without_torch_function(), torch_versions.without_torch_dispatch():
         if session.steps % session.settings.checksum_every == 0:
             for (group, _), named in _by_group_and_device(optimizer).items():

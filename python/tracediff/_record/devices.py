@@ -1,11 +1,10 @@
 """What a rank knows of its GPUs. Nothing here initialises a driver or waits for a device."""
 
-import functools
 from typing import Any
 
 import torch
 
-from tracediff._record import errors, torch_versions
+from tracediff._record import errors
 from tracediff._record.session import Session
 
 
@@ -22,12 +21,6 @@ def describe_gpu(session: Session, device: Any) -> None:
     # After an error of its own a device may answer nothing, and that error is still to be recorded.
     with errors.ignoring(RuntimeError, AssertionError):
         index = module.current_device() if device.index is None else device.index
+        session.device_queue.use(torch.device(device.type, index))
         uuid = getattr(module.get_device_properties(index), "uuid", "")
         session.describe(gpu={"index": index, "uuid": str(uuid)}, visible_gpus=module.device_count())
-        session.completions.select_device = functools.partial(_select, session, module, index)
-
-
-def _select(session: Session, module: Any, index: int) -> None:
-    if not session.completions.backends.isdisjoint(torch_versions.SELF_RECORDING_BACKENDS):
-        with errors.ignoring(RuntimeError):
-            module.set_device(index)

@@ -11,6 +11,7 @@ from tracediff._record.settings import Settings
 
 # Facts that a journal repeats when it wraps; the rest describe a moment.
 _PASSING = {"checksums", "memory", "fingerprints", "not_finite", "declared_equal", "shuffle", "batch"}
+_PASSING |= {"timed_out", "graph_replays", "waits_for_device"}
 
 
 def open_journal(settings: Settings, path: str, token: str, attempt: int = 0) -> Journal:

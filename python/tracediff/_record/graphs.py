@@ -10,4 +10,7 @@ open_captures: list[Capture] = []
 
 def current_capture() -> Capture | None:
     """The capture that work issued by this thread goes into. Other threads' streams run on as usual."""
-    return open_captures[-1] if open_captures and torch.cuda.is_current_stream_capturing() else None
+    if not open_captures:
+        return None
+    device = torch.cuda if torch.cuda.is_initialized() else torch.xpu
+    return open_captures[-1] if device.is_current_stream_capturing() else None

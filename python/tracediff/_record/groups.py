@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tracediff._record import devices, torch_versions
+from tracediff._record.numbers.fetching import unseen
 from tracediff._record.session import Session
 
 DEFAULT = "0"
@@ -85,6 +86,12 @@ def route(session: Session, group: Group, process_group: Any, device: Any) -> Ro
 def _new_route(session: Session, group: Group, process_group: Any, device: Any) -> Route:
     backend = torch_versions.backend_name(process_group, device)
     session.completions.backends.add(backend)
+    route = _numbered_route(session, group, process_group, device, backend)
+    session.timeouts.watch(group.key.name, device, route.group_id)
+    return route
+
+
+def _numbered_route(session: Session, group: Group, process_group: Any, device: Any, backend: str) -> Route:
     registered = torch_versions.registered_group(group.key.name)
     counts = torch_versions.backend_call_count(process_group, device) is not None
     steps = torch_versions.backend_count_steps(device) if counts else []
@@ -100,7 +107,9 @@ def _new_route(session: Session, group: Group, process_group: Any, device: Any) 
         issued = torch_versions.backend_call_count(process_group, device) or 0
         name, ranks = f"{group.key.name}/cpu", list(group.key.ranks)
         group_id = session.journal.group(name, "", backends["cpu"], group.generation, ranks, issued)
-    is_hooked = registered.has_flight_hook and backend not in torch_versions.SELF_RECORDING_BACKENDS
+    is_hooked = registered.has_flight_hook and not torch_versions.is_skipped_by_flight_hook(
+        backends.get(device.type, backend)
+    )
     return Route(group_id, len(group.key.ranks), backend, device.type, group if is_hooked else None, steps)
 
 
@@ -108,3 +117,5 @@ def note_device(session: Session, group: Group, device: Any) -> None:
     if not group.gpu_is_known and device.type != "cpu":
         group.gpu_is_known = True
         devices.describe_gpu(session, device)
+        with unseen():
+            session.fetches.prepare()

@@ -86,6 +86,8 @@ class Profiler:
             in_use = _given_up or torch_versions.profiler_is_in_use() or "KINETO_USE_DAEMON" in os.environ
             if not (torch_versions.PROFILER_RESTARTS or once) or in_use or self._running or not self._journal.is_open:
                 return
+            if _HAS_GPU and not (torch_versions.PROFILER_FILTERS_ACTIVITIES or self._every_op):
+                return
             # Starting it wakes the GPU's driver, after which the job could not choose its devices, or fork.
             driver_sleeps = _HAS_GPU and not (torch.cuda.is_initialized() or _started_before)
             # The only window is not to be spent on start-up.

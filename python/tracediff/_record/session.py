@@ -11,11 +11,14 @@ import torch
 
 from tracediff._record import errors, privacy
 from tracediff._record.completions import Completions
+from tracediff._record.device_queue import DeviceQueue
 from tracediff._record.facts import new_token, open_journal, write_fact
 from tracediff._record.numbers.fetching import Fetches, unseen
+from tracediff._record.other_libraries import OtherLibraries
 from tracediff._record.profiler import Profiler
 from tracediff._record.settings import Settings
 from tracediff._record.stack_file import StackFile
+from tracediff._record.timeouts import Timeouts
 from tracediff._record.tracing import Tracing
 from tracediff._record.watchdog import Watchdog
 
@@ -40,11 +43,13 @@ class Session:
         self._setup: dict[str, object] = {}
         self._reported: int | None = None
         self.profiler = Profiler(self.journal, stem, self.token, every_op=settings.detail == "full")
-        self.completions = Completions(self.journal)
+        self.fetches, self.device_queue = Fetches(), DeviceQueue()
+        self.completions = Completions(self.journal, self.device_queue, self.fetches)
+        self.timeouts, self.other_libraries = Timeouts(self.journal), OtherLibraries(self.journal)
         self._tracing = Tracing(self.journal)
         self._stack_file = StackFile(f"{stem}.stacks", self.token)
         self.watchdog = Watchdog(
-            self.journal, settings, self.profiler, self.completions, self._stack_file, self.report_error
+            self.journal, settings, self.profiler, self.completions, self.timeouts, self._stack_file, self._look_around
         )
 
     def begin(self) -> None:
@@ -88,13 +93,20 @@ class Session:
         message = privacy.scrub(errors.message_of(error).strip())
         self.journal.raised(errors.places_of(error), type(error).__name__, message)
 
+    def _look_around(self) -> None:
+        """Records what no hook sees."""
+        self.other_libraries.look()
+        self.report_error()
+
     def end(self, error: BaseException | None) -> None:
         try:
             self._tracing.stop()
             self.watchdog.stop()
+            self.timeouts.check()
+            self.other_libraries.look()
             self.report_error(error)
             with unseen():
-                self.state(Fetches).collect()
+                self.fetches.collect()
             failed = self._tracing.exit_failed
             if error is not None and issubclass(type(error), SystemExit):
                 failed = errors.is_failing_exit(error)

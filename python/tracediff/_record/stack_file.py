@@ -19,12 +19,13 @@ class StackFile:
         """Returns the signal that asks for the stacks. Whatever the user has set up stays."""
         self._file = open(self._path, "x", buffering=1)  # noqa: SIM115 - faulthandler needs it until the end
         self._file.write(self._opening)
+        # To walk the frames of another thread, which may be running, can itself crash.
         if not faulthandler.is_enabled():
-            faulthandler.enable(self._file)
+            faulthandler.enable(self._file, all_threads=False)
             self._handles_crashes = True
         spare = getattr(signal, "SIGRTMIN", 0) + 9
         if hasattr(signal, "SIGRTMIN") and signal.getsignal(spare) == signal.SIG_DFL:
-            faulthandler.register(spare, self._file)
+            faulthandler.register(spare, self._file, all_threads=False)
             self._signal = spare
         return self._signal
 

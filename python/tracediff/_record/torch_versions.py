@@ -1,6 +1,7 @@
 """Every test of torch's version, and every private name of torch's that the recorder relies on."""
 
 import json
+import math
 import operator
 import pickle
 import re
@@ -23,6 +24,7 @@ if _VERSION < (2, 4):
 PROFILER_STOPS_FROM_ANY_THREAD = _VERSION >= (2, 7, 1)
 #: Before, starting the profiler a second time while any range is open writes into freed memory.
 PROFILER_RESTARTS = _VERSION >= (2, 14, 1)
+PROFILER_FILTERS_ACTIVITIES = "activity_filter" in (torch._C._autograd._prepare_profiler.__doc__ or "")
 FLIGHT_RECORDER_IS_ON_BY_DEFAULT = _VERSION >= (2, 11)
 #: The variables that size the Flight Recorder's buffer. This version prefers the first.
 FLIGHT_RECORDER_SIZE_VARIABLES = ["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"]
@@ -71,9 +73,15 @@ LOADER_NEXT_BATCH = Target(_LOADER, "_BaseDataLoaderIter.__next__")
 WORKER_LOOP = Target("torch.utils.data._utils.worker", "_worker_loop")
 #: What that loop calls for each batch.
 WORKER_FETCH_FUNCTION = "fetch"
-GRAPH_BEGIN_CAPTURE = Target("torch.cuda.graphs", "CUDAGraph.capture_begin")
-GRAPH_END_CAPTURE = Target("torch.cuda.graphs", "CUDAGraph.capture_end")
-GRAPH_REPLAY = Target("torch.cuda.graphs", "CUDAGraph.replay")
+#: Each has the methods `capture_begin`, `capture_end` and `replay`.
+GRAPH_CLASSES = (
+    Target("torch.cuda.graphs", "CUDAGraph"),
+    Target("torch.xpu.graphs", "XPUGraph"),
+    Target("torch.accelerator.graphs", "Graph"),
+)
+SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
+#: Gives the job a handle, through which it communicates without any op.
+SYMMETRIC_RENDEZVOUS = Target(SYMMETRIC_MEMORY, "rendezvous", _VERSION >= (2, 6))
 SPAWNED_MAIN = Target("torch.multiprocessing.spawn", "_wrap")
 PROFILER_STARTS = (
     Target("torch.autograd.profiler", "_prepare_profiler"),
@@ -240,17 +248,22 @@ def loader_iterator(iterator: object) -> LoaderIterator:
 # The dispatcher.
 
 
+#: Fake and meta tensors have this key, and nothing is sent for them.
+META_KEY = torch._C.DispatchKey.Meta
+KEYS_AFTER_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
 class DispatcherOp(NamedTuple):
     name: str
     parameters: list[str]
     redispatch: Callable[..., Any]
 
 
-def c10d_ops() -> Iterator[DispatcherOp]:
+def dispatcher_ops(namespace: str) -> Iterator[DispatcherOp]:
     for qualified in torch._C._dispatch_get_all_op_names():
-        namespace, _, name = qualified.partition("::")
-        if namespace == "c10d" and "." not in name:
-            op = getattr(torch.ops.c10d, name).default
+        own, _, name = qualified.partition("::")
+        if own == namespace and "." not in name:
+            op = getattr(getattr(torch.ops, namespace), name).default
             yield DispatcherOp(name, [argument.name for argument in op._schema.arguments], op._handle.redispatch_boxed)
 
 
@@ -274,7 +287,7 @@ class Readers(NamedTuple):
 
 
 def readers() -> Readers:
-    ops, keys = torch.distributed.ReduceOp, torch._C.DispatchKey
+    ops = torch.distributed.ReduceOp
     has_bits = hasattr(torch._C.DispatchKeySet, "raw_repr")
     if hasattr(ops, "unbox"):
         reduce_op_number = [ops.unbox, operator.attrgetter("op"), int]
@@ -291,8 +304,8 @@ def readers() -> Readers:
         torch.distributed.ProcessGroup.unbox,
         current_autograd_node,
         [operator.methodcaller("raw_repr")] if has_bits else [operator.methodcaller("__repr__"), hash, abs],
-        torch._C._dispatch_keyset_full_after(keys.BackendSelect),
-        keys.Meta,
+        KEYS_AFTER_BACKEND_SELECT,
+        META_KEY,
     )
 
 
@@ -308,14 +321,35 @@ class RegisteredGroup(NamedTuple):
     has_flight_hook: bool
 
 
+def group_named(name: str) -> Any:
+    names = torch.distributed.distributed_c10d._world.pg_names
+    return next((group for group, own in list(names.items()) if own == name), None)
+
+
 def registered_group(name: str) -> RegisteredGroup | None:
-    world = torch.distributed.distributed_c10d._world
-    for group, ranks in list(world.pg_group_ranks.items()):
-        if world.pg_names.get(group) == name:
-            backends = world.pg_backend_config.get(group, "")
-            hooked = hasattr(type(world), "pg_flight_recorder_hooks") and group in world.pg_flight_recorder_hooks
-            return RegisteredGroup(tuple(ranks), getattr(group, "group_desc", ""), backends, hooked)
-    return None
+    world, group = torch.distributed.distributed_c10d._world, group_named(name)
+    if (ranks := world.pg_group_ranks.get(group)) is None:
+        return None
+    backends = world.pg_backend_config.get(group, "")
+    hooked = hasattr(type(world), "pg_flight_recorder_hooks") and group in world.pg_flight_recorder_hooks
+    return RegisteredGroup(tuple(ranks), getattr(group, "group_desc", ""), backends, hooked)
+
+
+class BackendState(NamedTuple):
+    #: Seconds after which it gives up on a call. A job can change this at any time.
+    timeout: float = math.inf
+    has_timed_out: bool = False
+
+
+def backend_state(process_group: Any, device: Any) -> BackendState:
+    state = BackendState()
+    # A backend need not have options, and only NCCL's keep their error.
+    with errors.ignoring(RuntimeError, AttributeError):
+        backend = process_group._get_backend(device)
+        state = BackendState(backend.options._timeout.total_seconds() or math.inf)
+        if device.type != "cpu":
+            state = BackendState(state.timeout, backend.get_error().name == "TIMEOUT")
+    return state
 
 
 def backend_name(process_group: Any, device: Any) -> str:
@@ -338,13 +372,15 @@ def backend_call_count(process_group: Any, device: Any) -> int | None:
 
 # The Flight Recorder.
 
-#: Backends that number and record their own calls, even in a group that has the hook.
-SELF_RECORDING_BACKENDS = ("nccl", "xccl")
+
+def is_skipped_by_flight_hook(backend: str) -> bool:
+    """For a backend as a group's configuration names it. These number and record their own calls."""
+    return backend in getattr(torch.distributed.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", ("nccl", "xccl"))
 
 
 def flight_recorder_dump(backend: str) -> bytes | None:
     c10d = torch._C._distributed_c10d
-    own = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}.get(backend)
+    own = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace", "xccl": "_dump_xccl_trace"}.get(backend)
     # Which of these exist, and with which arguments, differs from version to version.
     with errors.ignoring(AttributeError, TypeError):
         if own is not None:
@@ -374,7 +410,9 @@ def start_profiler(every_op: bool) -> None:
     config = api.ProfilerConfig(api.ProfilerState.KINETO, every_op, False, False, False, False, threads)
     activities = {api.ProfilerActivity.CPU}
     scopes = set() if every_op else {api.RecordScope.BACKWARD_FUNCTION, api.RecordScope.USER_SCOPE}
-    torch._C._autograd._prepare_profiler(config, activities)
+    # Unfiltered, the CPU's activities include the calls of CUDA's runtime, for which Kineto attaches CUPTI for good.
+    only_ops = [{api.ProfilerActivity.CPU: {"CPU_OP", "USER_ANNOTATION"}}] if PROFILER_FILTERS_ACTIVITIES else []
+    torch._C._autograd._prepare_profiler(config, activities, *only_ops)
     torch._C._autograd._enable_profiler(config, activities, scopes)
 
 

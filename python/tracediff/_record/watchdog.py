@@ -3,16 +3,19 @@
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 
-from tracediff._core import Journal
+from tracediff._core import Journal, main_thread_has_run
 from tracediff._record import guard, handling, waiting, worker_stacks
 from tracediff._record.completions import Completions
+from tracediff._record.facts import write_fact
 from tracediff._record.memory import MemoryUse
 from tracediff._record.model_calls import ModelCalls
 from tracediff._record.profiler import Profiler
 from tracediff._record.settings import Settings
 from tracediff._record.stack_file import StackFile
+from tracediff._record.timeouts import Timeouts
 
 STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 #: Waking costs about 0.2 ms of CPU beside a busy job, whose work has emptied the caches.
@@ -22,6 +25,8 @@ _SAVE_AT = 0.8
 #: After this share of a stall, calls of a model are looked for.
 _LOOK_FOR_WORK_AT = 0.1
 _LONGEST_SNAPSHOT_GAP_SECONDS = 30.0
+#: A backend notices up to a second late that a call has finished, so one look at the calls is not enough.
+_SECONDS_BETWEEN_LOOKS_AT_CALLS = 5.0
 
 
 class Watchdog:
@@ -33,12 +38,13 @@ class Watchdog:
         settings: Settings,
         profiler: Profiler,
         completions: Completions,
+        timeouts: Timeouts,
         stack_file: StackFile,
-        report_error: Callable[[], None],
+        look_around: Callable[[], None],
     ) -> None:
         self._journal, self._stall_after, self._profiler = journal, settings.stall_after, profiler
-        self._folder = settings.folder
-        self._completions, self._stack_file, self._report_error = completions, stack_file, report_error
+        self._folder, self._timeouts = settings.folder, timeouts
+        self._completions, self._stack_file, self._look_around = completions, stack_file, look_around
         self._watched = threading.get_ident()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="tracediff-watchdog", daemon=True)
@@ -46,10 +52,11 @@ class Watchdog:
         #: Set by a thread that fetched a batch, ran a pass or stepped, and whose events are not marked.
         self.other_thread_worked = False
         self._progress = -1
+        #: When the watched thread was last seen to run Python. Only the main thread can be asked.
+        self._ran_at = time.monotonic()
+        self._watches_main_thread = threading.current_thread() is threading.main_thread()
         self._next_snapshot = self._next_save = 0.0
         self._saved = self._saw_unfinished_calls = False
-        self._places: waiting.Places = []
-        self._saved_places: waiting.Places = []
 
     def start(self) -> None:
         self._journal.start_sentinel()
@@ -83,20 +90,27 @@ class Watchdog:
         self._note_work()
         self._profiler.keep_within_bounds()
         progress, quiet = self._journal.progress()
-        stall = _SAVE_AT * min(self._stall_after, self._completions.shortest_timeout)
-        self._memory.look(progress != self._progress)
-        if progress != self._progress:
-            self._progress, self._saved = progress, False
-            self._next_snapshot, self._next_save = min(1.0, stall / 2), stall
+        has_progressed, self._progress = progress != self._progress, progress
+        self._saved &= not has_progressed
+        if has_progressed or not self._watches_main_thread or main_thread_has_run():
+            self._ran_at = time.monotonic()
+        if not has_progressed or self._timeouts.is_due:
+            self._timeouts.check(self._save_at_timeout)
+        stall = _SAVE_AT * min(self._stall_after, self._timeouts.shortest)
+        self._memory.look(has_progressed)
+        if has_progressed:
+            self._next_snapshot = min(1.0, stall / 2)
+        if not self._saved:
+            self._next_save = stall
         if quiet >= min(self._next_snapshot, self._next_save):
             self._next_snapshot = quiet + min(quiet, _LONGEST_SNAPSHOT_GAP_SECONDS)
-            self._report_error()
+            self._look_around()
             self._snapshot()
         if quiet >= self._next_save:
-            self._next_save = quiet + max(stall, 1.0)
+            self._next_save = quiet + min(max(stall, 1.0), _SECONDS_BETWEEN_LOOKS_AT_CALLS)
             # A wait that ends is no progress, and would otherwise stay on record as unfinished.
-            if self._saved and self._saw_unfinished_calls and self._places != self._saved_places:
-                self._save_completions()
+            if self._saved and self._saw_unfinished_calls:
+                self._save_completions(only_if_changed=True)
             self._save()
             self._journal.sync()
 
@@ -126,14 +140,28 @@ class Watchdog:
 
     def _snapshot(self) -> None:
         if places := self._stack():
-            self._places = places
             in_worker = worker_stacks.of_slowest(self._folder) if waiting.is_loading(places) else []
             handling.note(self._journal, handling.in_thread(self._watched))
+            if self._waits_for_device():
+                write_fact(self._journal, "waits_for_device")
             self._journal.snapshot([*in_worker, *places], waiting.may_wait_for_ranks(places))
+
+    def _waits_for_device(self) -> bool:
+        """Any line can wait for the GPU. It does if it is held in native code while the GPU has work to finish."""
+        if time.monotonic() - self._ran_at < max(self._journal.progress()[1] / 2, _TICK_SECONDS):
+            return False
+        self._completions.select_device()
+        return self._completions.device_has_unfinished_work()
+
+    def _save_at_timeout(self) -> None:
+        if not self._saved:
+            self._snapshot()
+            self._save()
 
     def _save_before_dying(self) -> None:
         try:
-            self._report_error()
+            self._timeouts.check(self._save_at_timeout)
+            self._look_around()
             self._snapshot()
             self._save()
             self._stack_file.close()
@@ -146,6 +174,6 @@ class Watchdog:
             self._save_completions()
             self._profiler.export()
 
-    def _save_completions(self) -> None:
-        self._saved_places = self._places
-        self._saw_unfinished_calls = self._completions.save_from_watchdog()
+    def _save_completions(self, only_if_changed: bool = False) -> None:
+        self._completions.select_device()
+        self._saw_unfinished_calls = self._completions.save(only_if_changed)

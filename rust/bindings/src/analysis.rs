@@ -308,3 +308,10 @@ impl Watcher {
             .map_err(raise)
     }
 }
+
+/// The address and the pid of each process in an answer of NCCL's RAS service, and whether it is
+/// behind its peers.
+#[pyfunction]
+pub fn ras_processes(answer: &str) -> tracediff_core::read::ras::Processes {
+    tracediff_core::read::ras::processes(answer)
+}

@@ -25,14 +25,16 @@ mod _core {
     #[pymodule_export]
     use super::TracediffError;
     #[pymodule_export]
-    use crate::analysis::{Analysis, ReadResult, Watcher, discover, is_users_file, manual, ranges};
+    use crate::analysis::{
+        Analysis, ReadResult, Watcher, discover, is_users_file, manual, ranges, ras_processes,
+    };
     #[pymodule_export]
     use crate::arrow::Table;
     #[pymodule_export]
     use crate::record::{
-        Capture, Graph, Journal, SavedStack, Tap, Tracer, is_communication_error, own_attributes,
-        start_skipping_libraries, stop_skipping_libraries, stop_watching_for_call, take_call_seen,
-        walk_graph, watch_for_call,
+        Capture, Graph, Journal, SavedStack, Tap, Tracer, is_collective, is_communication_error,
+        main_thread_has_run, own_attributes, start_skipping_libraries, stop_skipping_libraries,
+        stop_watching_for_call, take_call_seen, walk_graph, watch_for_call,
     };
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -78,6 +78,8 @@ pub const WITNESSES_OF_A_DEVIATION: usize = 2;
 pub const ELEMENTS_BESIDE_GRADIENTS: u64 = 64;
 /// A value that is not finite reaches the weights within this many steps, if it does at all.
 pub const STEPS_TO_REACH_THE_WEIGHTS: u32 = 8;
+/// A GPU that adds in another order changes a tensor by less than this share, in half precision too.
+pub const ROUNDING_ERROR: f64 = 0.03;
 /// One activation that differs may be a placeholder. This many are a habit.
 pub const DIFFERING_DECLARATIONS: usize = 2;
 

@@ -34,6 +34,8 @@ pub struct LiveStatus {
     mismatch: bool,
     /// Some rank is held up by another.
     waiting: bool,
+    /// Some rank is held up by its GPU. It spins while it waits, so its use of the CPU says nothing.
+    waiting_for_device: bool,
     /// Some rank of the job has not yet been seen to call `init_process_group`.
     starting: bool,
     /// Some rank has trained or communicated.
@@ -149,6 +151,8 @@ impl Watcher {
         let (attempts, Some(job)) = (jobs.len(), jobs.pop()) else {
             return LiveStatus::default();
         };
+        // After a timeout, an aligned job no longer shows which processes are there.
+        let processes = job.traces.iter().map(process).collect();
         let job = AlignedJob::new(job, RunFacts::default(), None);
         let some_are_missing =
             !job.traces.iter().all(has_joined) || !job.missing_ranks().is_empty();
@@ -159,11 +163,12 @@ impl Watcher {
                 .iter()
                 .any(|mismatch| can_be_judged(&job, mismatch)),
             waiting: !job.waits.all.is_empty(),
+            waiting_for_device: job.trace_ids().any(|trace| job.waits_for_device(trace)),
             starting: some_are_missing && job.traces.iter().any(is_in_init),
             under_way: job.traces.iter().any(has_worked),
             attempts,
             world_size: job.world_size.unwrap_or(1),
-            processes: job.traces.iter().map(process).collect(),
+            processes,
         }
     }
 }

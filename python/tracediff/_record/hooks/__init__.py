@@ -19,6 +19,7 @@ from tracediff._record.hooks import (
     samplers,
     signals,
     spawn,
+    symmetric_memory,
 )
 
 #: Without these a recording would mislead, so if one fails there is none.
@@ -37,6 +38,7 @@ OPTIONAL = (
     dtensors,
     cuda_graphs,
     spawn,
+    symmetric_memory,
 )
 
 _installed: set[object] = set()

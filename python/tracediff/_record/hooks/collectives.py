@@ -37,7 +37,7 @@ def install() -> None:
     callbacks = Callbacks(partial(getattr, guard, "journal"), graphs.open_captures, *shielded)
     readers = torch_versions.readers()
     _library = torch.library.Library("c10d", "IMPL")
-    for op in torch_versions.c10d_ops():
+    for op in torch_versions.dispatcher_ops("c10d"):
         if "process_group" in op.parameters:
             kernel = _core.Tap(op.name, op.parameters, op.redispatch, readers, callbacks)
             _library.impl(op.name, kernel, "BackendSelect", with_keyset=True)

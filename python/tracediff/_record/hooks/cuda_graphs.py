@@ -4,9 +4,13 @@ from typing import Any, NamedTuple
 
 from tracediff._core import Capture
 from tracediff._record import graphs, lifecycle, objects, torch_versions, wrapping
+from tracediff._record.numbers.fetching import unseen
 from tracediff._record.session import Session
+from tracediff._record.torch_versions import Target
 
 _ATTRIBUTE = "_tracediff_capture"
+_METHODS = ("capture_begin", "capture_end", "replay")
+_Replayed = tuple[dict[int, int], tuple[int, int] | None]
 
 
 class _Captured(NamedTuple):
@@ -16,9 +20,11 @@ class _Captured(NamedTuple):
 
 
 def install() -> None:
-    wrapping.wrap(torch_versions.GRAPH_BEGIN_CAPTURE, lambda args, _: lifecycle.recording(_begin, args[0]), _if_refused)
-    wrapping.wrap(torch_versions.GRAPH_END_CAPTURE, lambda args, _: args[0], _end)
-    wrapping.wrap(torch_versions.GRAPH_REPLAY, lambda args, _: lifecycle.recording(_replay, args[0]))
+    for module, name, _ in torch_versions.GRAPH_CLASSES:
+        begin, end, replay = (Target(module, f"{name}.{method}") for method in _METHODS)
+        wrapping.wrap(begin, lambda args, _: lifecycle.recording(_begin, args[0]), _if_refused)
+        wrapping.wrap(end, lambda args, _: args[0], _end)
+        wrapping.wrap(replay, lambda args, _: lifecycle.recording(_replay, args[0]), _after_replay)
 
 
 def _begin(session: Session, graph: Any) -> Any:
@@ -41,8 +47,17 @@ def _end(session: Session, graph: Any, result: object, error: BaseException | No
         session.journal.working()
 
 
-def _replay(session: Session, graph: Any) -> None:
-    session.journal.replay(_capture_of(session, graph))
+def _replay(session: Session, graph: Any) -> _Replayed | None:
+    latest, last = session.journal.replay(_capture_of(session, graph))
+    # A job that only replays its backward pass has no other moment for this.
+    with unseen():
+        session.fetches.collect()
+    return (latest, last) if latest else None
+
+
+def _after_replay(session: Session, replayed: _Replayed, result: object, error: BaseException | None) -> None:
+    if error is None and not graphs.open_captures:
+        session.device_queue.after_replay(*replayed)
 
 
 def _capture_of(session: Session, graph: Any) -> Capture | None:

@@ -8,7 +8,7 @@ from typing import Any
 from tracediff._record import graphs, lifecycle, torch_versions, wrapping
 from tracediff._record.facts import write_fact
 from tracediff._record.numbers import digests
-from tracediff._record.numbers.fetching import Fetches, plain, unseen
+from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.session import Session
 
 #: How many frames may lie between a module's call and its declaration.
@@ -40,10 +40,10 @@ def _declare(session: Session, tensor: Any, mesh: Any, placements: Any, is_broad
 
         def write(found: dict[int, digests.Digest]) -> None:
             if found:
-                write_fact(session.journal, "declared_equal", hash=found[0].hash, **place)
+                write_fact(session.journal, "declared_equal", hash=found[0].hash, sketch=found[0].sketch, **place)
 
-        session.state(Fetches).collect()
-        digests.begin(session.state(Fetches), [local], write)
+        session.fetches.collect()
+        digests.begin(session.fetches, [local], write, sketched=[0])
 
 
 def _is_in_module() -> bool:

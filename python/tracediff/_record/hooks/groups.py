@@ -1,6 +1,5 @@
 """Records groups as they are made, before the call that makes them can block."""
 
-import datetime
 import inspect
 import os
 import threading
@@ -119,8 +118,6 @@ def _before_making(arguments: Arguments) -> _Making | None:
         making, key = _Making(), Key(str(arguments["group_name"]), tuple(ranks))
         _begin(session, making, "new_group", key, arguments.get("group_desc"), arguments["backend"])
         _thread.making = making
-    if type(timeout := arguments.get("timeout")) is datetime.timedelta and timeout.total_seconds() > 0:
-        session.completions.shortest_timeout = min(session.completions.shortest_timeout, timeout.total_seconds())
     if _thread.making is not None:
         _after_choosing_device(session, _thread.making, arguments.get("device_id"), None)
     return making
@@ -180,5 +177,6 @@ def _after(session: Session, making: _Making, result: object, error: BaseExcepti
 
 def _destroy(session: Session, args: tuple[Any, ...], kwargs: Arguments) -> None:
     group = args[0] if args else kwargs.get("group")
+    session.timeouts.check()
     if group is None or group is dist.group.WORLD:
         session.journal.mark("destroy", 0, None)

@@ -8,7 +8,7 @@ from torch import Tensor
 from tracediff._record import graphs, objects
 from tracediff._record.facts import write_fact
 from tracediff._record.numbers import digests
-from tracediff._record.numbers.fetching import Fetches, plain, unseen
+from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.session import Session
 
 _FIRST_PASSES, _FIRST_BATCHES = 8, 4
@@ -29,7 +29,7 @@ def describe(session: Session, pass_id: int, count: int, batch: object) -> None:
         values = [plain(tensor) for tensor in _tensors(batch)]
         # A batch may differ in just the part that cannot be read.
         if all(value is not None for value in values):
-            digests.begin(session.state(Fetches), values, write)
+            digests.begin(session.fetches, values, write)
 
 
 def _tensors(batch: object) -> list[Any]:

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from tracediff._record import graphs, models, origins, torch_versions
 from tracediff._record.facts import write_fact
 from tracediff._record.numbers import digests
 from tracediff._record.numbers.digests import Digest
-from tracediff._record.numbers.fetching import Fetches, plain, unseen
+from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.numbers.finite import Sightings
 from tracediff._record.session import Session
 
@@ -34,6 +35,8 @@ class _Round:
     parameters: list[_Parameter]
     #: Their places among the optimizer's. A reference would keep them alive if the step raised.
     indices: list[int]
+    #: Which of them are DTensors with replicas, whose gradients no collective need have made equal.
+    sketched: set[int]
     weights: dict[int, Digest] = field(default_factory=dict)
 
 
@@ -60,8 +63,11 @@ class Fingerprints:
             tensors = models.stepped_by(optimizer)
             values = [plain(tensor) if tensor.is_leaf else None for tensor in tensors]
             chosen = _choose({index: tensors[index] for index, value in enumerate(values) if value is not None})
-            begun = _Round(session.steps, self.steps, list(chosen), list(chosen.values()))
-            digests.begin(session.state(Fetches), [values[index] for index in begun.indices], begun.weights.update)
+            indices = list(chosen.values())
+            layouts = [torch_versions.placements_of(tensors[index]) or () for index in indices]
+            sketched = {place for place, layout in enumerate(layouts) if torch_versions.has_replicas(layout)}
+            begun = _Round(session.steps, self.steps, list(chosen), indices, sketched)
+            digests.begin(session.fetches, [values[index] for index in indices], begun.weights.update, sketched)
             self._round = begun
 
     def after_step(self, session: Session, optimizer: object) -> None:
@@ -79,9 +85,9 @@ class Fingerprints:
                 "filled_at": origins.of(session, optimizer),
                 "origins": _origins(session, begun, tensors),
             }
-            digests.begin(session.state(Fetches), gradients, lambda found: self._write(session, begun, found, common))
+            digests.begin(session.fetches, gradients, partial(self._write, session, begun, common), begun.sketched)
 
-    def _write(self, session: Session, taken: _Round, gradients: dict[int, Digest], common: dict[str, Any]) -> None:
+    def _write(self, session: Session, taken: _Round, common: dict[str, Any], gradients: dict[int, Digest]) -> None:
         if taken.number == 0:
             self.began = digests.of_text([digest.hash for _, digest in sorted(taken.weights.items())])
         rows = [
@@ -94,7 +100,8 @@ class Fingerprints:
 
 def _row(parameter: _Parameter, weights: Digest, gradient: Digest | None) -> list[object]:
     is_empty_table = weights.dimensions > 1 and weights.peak == 0
-    return [*parameter, weights.hash, _size(weights.peak), None if gradient is None else gradient.hash, is_empty_table]
+    row = [*parameter, weights.hash, _size(weights.peak), None if gradient is None else gradient.hash, is_empty_table]
+    return [*row, [weights.sketch, gradient.sketch]] if weights.sketch and gradient and gradient.sketch else row
 
 
 def _size(peak: float) -> object:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tracediff._record import graphs
 from tracediff._record.facts import write_fact
-from tracediff._record.numbers.fetching import Fetches, plain, unseen
+from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.session import Session
 
 #: A job may have such values in every step and cope, so they are noted only this often, and then once in so many steps.
@@ -29,9 +29,9 @@ def check_loss(session: Session, roots: Any) -> None:
     session.state(Sightings).checked_parameter = 0
     if not graphs.open_captures and len(roots) == 1:
         with unseen():
-            session.state(Fetches).collect()
+            session.fetches.collect()
             if (loss := plain(roots[0])) is not None and loss.numel() == 1:
-                session.state(Fetches).begin(loss, partial(_note, session, session.steps, None))
+                session.fetches.begin(loss, partial(_note, session, session.steps, None))
 
 
 def check_gradient(session: Session, name: str, parameter: Any) -> None:
@@ -41,7 +41,7 @@ def check_gradient(session: Session, name: str, parameter: Any) -> None:
         sightings.checked_parameter = id(parameter)
         with unseen():
             if plain(parameter) is not None and (gradient := plain(parameter.grad)) is not None:
-                session.state(Fetches).begin(gradient.amax(), partial(_note, session, session.steps, name))
+                session.fetches.begin(gradient.amax(), partial(_note, session, session.steps, name))
 
 
 def _note(session: Session, step: int, parameter: str | None, tensor: Any) -> None:

@@ -1,5 +1,6 @@
 //! What a CUDA graph holds: the calls and marks that each replay issues.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 
@@ -28,6 +29,9 @@ pub enum Captured {
     },
 }
 
+/// The `seq` of a replay's last collective on each group, and its very last call if that is one.
+pub type Replayed = (BTreeMap<u32, u32>, Option<(u32, u32)>);
+
 #[pyclass(frozen, module = "tracediff._core")]
 #[derive(Default)]
 pub struct Capture(Mutex<Vec<Captured>>);
@@ -39,7 +43,8 @@ impl Capture {
 
     /// Writes all that the graph holds. Its calls are made from `here`, and torch gives them no
     /// number.
-    pub fn replay(&self, writer: &mut Writer, here: &Site) -> io::Result<()> {
+    pub fn replay(&self, writer: &mut Writer, here: &Site) -> io::Result<Replayed> {
+        let (mut latest, mut last) = Replayed::default();
         for captured in lock(&self.0).iter() {
             match captured {
                 Captured::Call {
@@ -57,12 +62,15 @@ impl Capture {
                         key: None,
                     };
                     writer.call(*group, signature, &EncodedSite::from(&site), None)?;
+                    last =
+                        (!signature.op.is_transfer()).then(|| (*group, writer.latest_seq(*group)));
+                    latest.extend(last);
                 }
                 Captured::Mark { kind, site, detail } => writer.mark(*kind, site, *detail)?,
                 Captured::Backward { site, graph } => writer.backward(site, graph)?,
             }
         }
-        Ok(())
+        Ok((latest, last))
     }
 }
 

@@ -8,9 +8,9 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tracediff_core::journal::{EncodedSite, MarkKind, Site, UserCode, Writer};
 use tracediff_core::read::shows_unfinished_calls;
-use tracediff_core::{Op, Signature};
+use tracediff_core::{Op, Signature, Tensor};
 
-use super::capture::{Capture, Captured};
+use super::capture::{Capture, Captured, Replayed};
 use super::graph::Graph;
 use super::sink::Sink;
 use super::stack::{self, Code, Files, SavedStack, Stack, site};
@@ -173,14 +173,54 @@ impl Journal {
     }
 
     /// Without a capture, the graph was made before recording began.
-    fn replay(&self, py: Python, capture: Option<&Capture>) -> PyResult<()> {
+    fn replay(&self, py: Python, capture: Option<&Capture>) -> PyResult<Replayed> {
         let stack = self.files.current_stack(py)?;
-        self.sink.with(|writer| {
+        let replayed = self.sink.with(|writer| {
             writer.in_batches(|writer| {
                 writer.mark(MarkKind::Replay, &nowhere(), capture.is_some().into())?;
-                capture.map_or(Ok(()), |capture| capture.replay(writer, &stack.site()))
+                capture.map_or(Ok(Replayed::default()), |capture| {
+                    capture.replay(writer, &stack.site())
+                })
             })
         });
+        Ok(replayed.unwrap_or_default())
+    }
+
+    /// A collective that is none of `torch.distributed`'s ops. `place` is its backend and its type
+    /// of device, and `inputs` are dtypes and shapes.
+    fn call(
+        &self,
+        py: Python,
+        group: u32,
+        op: &str,
+        place: (String, String),
+        inputs: Vec<(String, Vec<u64>)>,
+        capture: Option<&Capture>,
+    ) -> PyResult<()> {
+        let tensor = |(dtype, shape): (String, _)| Tensor::new(&dtype, shape);
+        let signature = Signature {
+            op: Op::parse(op),
+            backend: place.0,
+            device: place.1,
+            inputs: inputs.into_iter().map(tensor).collect(),
+            exact: true,
+            ..Signature::default()
+        };
+        let site = self.here(py)?;
+        match capture {
+            Some(capture) => capture.push(Captured::Call {
+                group,
+                signature: signature.into(),
+                purpose: String::new(),
+                module: String::new(),
+                autograd_node: String::new(),
+            }),
+            None => {
+                _ = self
+                    .sink
+                    .with(|writer| writer.call(group, &signature, &site, None))
+            }
+        }
         Ok(())
     }
 

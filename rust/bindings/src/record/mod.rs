@@ -8,6 +8,7 @@ mod graph;
 mod interpreter;
 mod journal;
 mod library_frames;
+mod main_thread;
 mod sentinel;
 mod signals;
 mod sink;
@@ -25,6 +26,7 @@ pub use capture::Capture;
 pub use graph::{Graph, walk_graph};
 pub use journal::Journal;
 pub use library_frames::{start_skipping_libraries, stop_skipping_libraries};
+pub use main_thread::main_thread_has_run;
 pub use stack::SavedStack;
 pub use tap::Tap;
 pub use tracer::Tracer;
@@ -33,6 +35,13 @@ pub use values::own_attributes;
 #[pyfunction]
 pub fn is_communication_error(name: &str, message: &str) -> bool {
     tracediff_core::is_communication_error(name, message)
+}
+
+/// Whether a function of this name is a collective.
+#[pyfunction]
+pub fn is_collective(name: &str) -> bool {
+    let op = tracediff_core::Op::parse(name);
+    op != tracediff_core::Op::Other && !op.is_transfer() && !op.is_creation()
 }
 
 /// Nothing that these locks guard is left half-changed by a panic.

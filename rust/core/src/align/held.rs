@@ -86,6 +86,7 @@ fn finished_elsewhere(group: &Group, trace: TraceId, call: CallView) -> bool {
         .iter()
         .step_by(1 + group.members.len() / MOST_WITNESSES);
     call.state == State::Pending
+        && !call.is_in_unfinished_graph()
         && call.op().needs_everyone()
         && witnesses.any(|member| member.trace != trace && member.completed >= call.seq)
 }

@@ -4,7 +4,7 @@
 use index_vec::index_vec;
 
 use super::summary;
-use crate::evidence::{AlignedJob, causes};
+use crate::evidence::{AlignedJob, causes, timeouts};
 use crate::model::{Rank, RankNaming, TraceId, sorted};
 use crate::report::{Finding, Host, Place, Report, Severity, Status};
 use crate::symptoms::{AccountedFor, Symptom};
@@ -171,7 +171,7 @@ impl<'a> Diagnosis<'a> {
     }
 }
 
-/// Says where the numbers of the ranks, or their silence, mean less than they seem to.
+/// Says where the numbers of the ranks, their silence or their ends mean less than they seem to.
 fn qualify(job: &AlignedJob, draft: &mut Draft) {
     let names_ranks = !draft.culprits.is_empty() || !draft.suspects.is_empty();
     if job.facts.naming == RankNaming::ByPid {
@@ -182,6 +182,14 @@ fn qualify(job: &AlignedJob, draft: &mut Draft) {
             .filter(|_| names_ranks)
             .map(String::from),
     );
+    draft.details.extend(timeouts::first(job).map(|(trace, timeout)| {
+        format!(
+            "a call of rank {} reached its timeout of {} s. This report is of that moment, since torch then \
+                aborts the call and the rank may run on with a wrong result",
+            job.rank(trace),
+            timeout.seconds
+        )
+    }));
 }
 
 pub fn finding(

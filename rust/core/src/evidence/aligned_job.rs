@@ -8,6 +8,7 @@ use index_vec::IndexVec;
 use super::chain::Execution;
 use super::outcome::{self, Outcome};
 use super::source_code::SourceCode;
+use super::timeouts;
 use crate::align::{Alignment, Group, Waits};
 use crate::model::{
     CallRef, Coverage, DEFAULT_GROUP, Ending, Frame, InTrace, Job, Op, Point, Rank, Request, State,
@@ -58,6 +59,7 @@ impl AlignedJob {
         {
             job.world_size = job.world_size.max(expect_ranks);
         }
+        timeouts::rewind_to_first(&mut job);
         let alignment = Alignment::new(&job);
         let outcomes = outcome::of_every_rank(&job);
         let gone = outcomes.iter().map(|outcome| outcome.is_gone()).collect();
@@ -102,6 +104,17 @@ impl AlignedJob {
         self.trace(call).coverage() == Coverage::FailedCalls
             && signature.op == Op::AllReduce
             && matches!(signature.payload(), [only] if only.dtype.is_empty() && only.elements() == 1)
+    }
+
+    /// Whether the rank was last seen held up by unfinished work on its GPU.
+    pub fn waits_for_device(&self, of: impl InTrace) -> bool {
+        let snapshot = self.trace(of).snapshot.as_ref();
+        snapshot.is_some_and(|snapshot| snapshot.waits_for_device)
+    }
+
+    /// The libraries in which a rank may wait for others with no sign of it in its record.
+    pub fn other_libraries(&self, of: impl InTrace) -> &[String] {
+        self.setup(of).map_or(&[], |setup| &setup.other_libraries)
     }
 
     /// The signal that its launcher saw a rank die of.

@@ -21,6 +21,7 @@ pub mod sequences;
 pub mod shift;
 mod source_code;
 pub mod standing;
+pub mod timeouts;
 pub mod unawaited;
 
 pub use aligned_job::{AlignedJob, GroupRole, RunFacts};

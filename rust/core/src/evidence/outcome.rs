@@ -122,7 +122,10 @@ fn ended_after_a_signal(job: &Job, trace: TraceId) -> bool {
 
 fn was_killed(job: &Job, id: TraceId, outcomes: &Outcomes) -> bool {
     let (trace, launch) = (job.trace(id), job.launch_of(id));
-    let Some(log) = job.log(id).filter(|_| !trace.limits.cut) else {
+    let Some(log) = job
+        .log(id)
+        .filter(|log| !trace.limits.cut && !log.is_rewound)
+    else {
         return false;
     };
     if let Some(stall) = launch.and_then(Launch::current_stall) {
@@ -196,7 +199,7 @@ impl AlignedJob {
         if let Some(Ending::Raised { message, .. }) = &self.trace(of).ending {
             return is_timeout(message);
         }
-        if self.log(of).is_none() {
+        if self.log(of).is_none_or(|log| log.timeout.is_some()) {
             return true;
         }
         let every_rank_is_seen = self.traces.len() as u32 >= self.world_size.unwrap_or(0);

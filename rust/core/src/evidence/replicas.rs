@@ -11,7 +11,7 @@ use crate::model::{
     CallRef, CallView, Event, EventLog, Fingerprint, GroupId, Holders, MarkKind, Op, Purpose,
     Round, Size, TraceId, total_elements,
 };
-use crate::thresholds::{ELEMENTS_BESIDE_GRADIENTS, MODEL_PARTS_FOR_RESYNC};
+use crate::thresholds::{ELEMENTS_BESIDE_GRADIENTS, MODEL_PARTS_FOR_RESYNC, ROUNDING_ERROR};
 
 /// Why some ranks should hold the same weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,6 +60,18 @@ impl<'a> Check<'a> {
             Bond::Declared(replicas) => parameter.holders == Holders::Declared(replicas),
             Bond::ByHand(..) => parameter.holders == Holders::Unknown,
         }
+    }
+
+    /// How far the weights and the gradients of each rank are from those of the first.
+    fn distances(&self) -> impl Iterator<Item = f64> {
+        let others = self.rounds[1..].iter();
+        let pairs =
+            others.flat_map(|(_, round)| round.parameters.iter().zip(&self.first().parameters));
+        let sketches = pairs
+            .filter(|(own, first)| own.name == first.name && self.covers(own))
+            .filter_map(|(own, first)| own.sketches.zip(first.sketches));
+        sketches
+            .flat_map(|(own, first)| [0, 1].map(|part| own[part].relative_distance(first[part])))
     }
 
     /// The parameters whose hashes differ. NaN has many patterns of bits, so it is not compared.
@@ -232,11 +244,24 @@ fn drift<'a>(job: &AlignedJob, checks: &[Check<'a>]) -> Option<Drift<'a>> {
     let came_together = checks[index..]
         .iter()
         .any(|check| differing(check).is_empty());
-    (!came_together && !shares_weights(job, checks[index])).then(|| Drift {
+    let is_harmless = came_together || is_only_rounding(&checks, index);
+    (!is_harmless && !shares_weights(job, checks[index])).then(|| Drift {
         check: checks[index].clone(),
         agreed: index.checked_sub(1).map(|earlier| checks[earlier].clone()),
         parameters: differing(checks[index]),
     })
+}
+
+/// The gradients differed before the weights did, and neither ever differed by more than rounding.
+fn is_only_rounding(checks: &[&Check], first_apart: usize) -> bool {
+    let gradients_differ = |check: &&Check| !check.differing(|own| own.gradient).is_empty();
+    let has_one_setting = |check: &&Check| check.sides(|round| &round.settings).len() == 1;
+    let mut distances = checks.iter().flat_map(|check| check.distances()).peekable();
+    first_apart > 0
+        && checks[..=first_apart].iter().any(gradients_differ)
+        && checks.iter().all(has_one_setting)
+        && distances.peek().is_some()
+        && distances.all(|distance| distance < ROUNDING_ERROR)
 }
 
 /// Local SGD lets replicas part, and between two later steps exchanges as much as the model holds.

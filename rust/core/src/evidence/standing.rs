@@ -9,7 +9,8 @@ use regex::Regex;
 use super::chain::{Action, Held, Link, LinkKind, Way};
 use super::{AlignedJob, Outcome};
 use crate::model::{
-    Frame, Movement, Op, Text, TraceId, Value, Watch, is_in_torch, is_loading_data, waits_for_ranks,
+    Frame, Movement, Op, Text, TraceId, Value, Watch, is_in_backward, is_in_torch, is_loading_data,
+    waits_for_ranks,
 };
 use crate::syntax::source_lines;
 use crate::thresholds::LONGEST_DELIBERATE_SLEEP_SECONDS;
@@ -20,6 +21,8 @@ const MOST_VALUES: usize = 4;
 pub enum Standing {
     /// It waits for other ranks, or did until it gave up. `Op::Other` is a call that has no name.
     Waits(Op),
+    /// Unfinished work on its GPU holds it up, which may be a collective.
+    WaitsForDevice,
     /// It spins at one line, as a rank does that waits for a collective on its GPU.
     MayWait,
     /// It stands still, and not in a collective.
@@ -38,6 +41,9 @@ impl AlignedJob {
         }
         match (&trace.watch, in_call) {
             _ if trace.ending.is_some() || stack.is_empty() => Standing::Unknown,
+            (_, None) if self.waits_for_device(id) && !is_in_backward(stack) => {
+                Standing::WaitsForDevice
+            }
             (Some(watch), _) => self.as_watched(stack, watch),
             (None, Some(op)) => Standing::Waits(op),
             (None, None) if is_loading_data(stack) => Standing::Outside,

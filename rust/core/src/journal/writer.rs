@@ -112,14 +112,14 @@ impl Writer {
     }
 
     /// Lets `write` put many records into the file at once.
-    pub fn in_batches(
+    pub fn in_batches<T>(
         &mut self,
-        write: impl FnOnce(&mut Self) -> io::Result<()>,
-    ) -> io::Result<()> {
+        write: impl FnOnce(&mut Self) -> io::Result<T>,
+    ) -> io::Result<T> {
         self.batching = true;
         let outcome = write(self);
         self.batching = false;
-        outcome.and_then(|()| self.flush())
+        outcome.and_then(|result| self.flush().map(|()| result))
     }
 
     fn batch_is_full(&self) -> bool {
@@ -299,6 +299,12 @@ impl Writer {
         let count = self.issued.entry(channel).or_default();
         *count = count.saturating_add(1);
         *count
+    }
+
+    /// The `seq` of a group's latest collective.
+    pub fn latest_seq(&self, group: u32) -> u32 {
+        let count = self.issued.get(&(group, Op::Other, None, 0));
+        count.copied().unwrap_or(0)
     }
 
     /// Takes back the group's latest call.

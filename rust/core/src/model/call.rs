@@ -94,6 +94,12 @@ impl<'a> CallView<'a> {
         self.op().is_transfer()
     }
 
+    /// A CUDA graph issued it, and that replay did not finish. The call itself may have.
+    pub fn is_in_unfinished_graph(self) -> bool {
+        let is_numbered = known(self.backend_seq).is_some() || self.is_transfer();
+        self.state == State::Pending && self.signature().exact && !is_numbered
+    }
+
     pub fn is_last(self) -> bool {
         self.id == self.stream.calls.last_idx()
     }

@@ -10,6 +10,8 @@ pub struct Snapshot {
     pub stack: Vec<Frame>,
     /// It was in a call that waits for other ranks.
     pub waiting: bool,
+    /// It was held in native code by work that its GPU had not finished.
+    pub waits_for_device: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

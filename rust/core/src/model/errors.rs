@@ -56,6 +56,7 @@ pub fn device_error(message: &str) -> Option<(DeviceError, &str)> {
 pub fn reason_line(message: &str) -> &str {
     let after_heading = message
         .split_once("Last error:")
+        .or_else(|| message.split_once("Last Error:"))
         .and_then(|(_, rest)| rest.trim_start().lines().next());
     let nccl_reason = after_heading.filter(|line| !line.starts_with("Exception raised from"));
     device_error(message)
@@ -75,8 +76,9 @@ pub fn is_communication_error(name: &str, message: &str) -> bool {
         "RendezvousConnectionError",
         "RendezvousTimeoutError",
     ];
-    const PHRASES: [&str; 21] = [
+    const PHRASES: [&str; 22] = [
         "Watchdog caught collective",
+        "NCCL Last Error",
         "NCCL error",
         "NCCL Error",
         "is setting up NCCL communicator",
@@ -99,7 +101,9 @@ pub fn is_communication_error(name: &str, message: &str) -> bool {
         // What a rank sees when the GPU of a peer on its NVLink fails.
         "Invalid access of peer GPU memory",
     ];
-    let has_phrase = || PHRASES.iter().any(|phrase| message.contains(phrase));
+    // nccl2 has no type of its own for its errors, which all begin `NCCL AllReduce failed` or so.
+    let is_from_nccl2 = message.starts_with("NCCL ") && message.contains(" failed");
+    let has_phrase = || is_from_nccl2 || PHRASES.iter().any(|phrase| message.contains(phrase));
     let is_of_peers = NAMES.contains(&name)
         || (matches!(name, "RuntimeError" | "AcceleratorError" | "TimeoutError") && has_phrase());
     let is_own = matches!(

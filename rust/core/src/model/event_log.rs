@@ -7,8 +7,8 @@ use index_vec::IndexVec;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CallId, EdgeId, ExceptionId, GraphId, Line, MarkId, Numbers, Setup, Shuffle, SiteId, Text,
-    Values, ValuesId,
+    CallId, EdgeId, ExceptionId, GraphId, Line, MarkId, Numbers, Pause, Setup, Shuffle, SiteId,
+    Text, Timeout, Values, ValuesId,
 };
 
 /// The line number of "outside this function", at either end of an [`Edge`].
@@ -149,6 +149,12 @@ pub struct EventLog {
     pub ended_at: Option<i64>,
     /// The memory that it was last seen to hold.
     pub resident_bytes: Option<u64>,
+    /// The first call that its backend gave up on.
+    pub timeout: Option<Timeout>,
+    /// The latest few.
+    pub pauses: Vec<Pause>,
+    /// It shows the rank as it was at the job's first timeout.
+    pub is_rewound: bool,
 }
 
 impl EventLog {

@@ -34,6 +34,8 @@ pub struct Setup {
     pub comm_hook: bool,
     /// What the recorder could not hook in this version of torch.
     pub missing_hooks: Vec<String>,
+    /// The libraries that it has loaded which communicate without `torch.distributed`.
+    pub other_libraries: Vec<String>,
     /// The pid of a recorded process that this one descends from.
     pub started_by: Option<u32>,
 }
@@ -75,6 +77,8 @@ pub struct Stall {
     pub seconds: f64,
     /// The recorded processes that still existed.
     pub live_pids: Vec<u32>,
+    /// Those that NCCL's RAS service showed to be behind their peers.
+    pub lagging_pids: Vec<u32>,
     pub at: i64,
     pub ended: bool,
 }

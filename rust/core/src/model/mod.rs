@@ -17,6 +17,7 @@ mod signature;
 mod site;
 mod source;
 mod stack;
+mod timeout;
 mod trace;
 mod value;
 mod watch;
@@ -39,7 +40,7 @@ pub use ids::{
 pub use job::{CallRef, InTrace, Job, Point, points, traces};
 pub use job_facts::{Cancellation, JobFacts, NetworkError, NetworkErrorKind, RankNaming, Unranked};
 pub use numbers::{
-    Declaration, Fingerprint, Holders, Layout, NotFinite, Numbers, Round, Shuffle, Size,
+    Declaration, Fingerprint, Holders, Layout, NotFinite, Numbers, Round, Shuffle, Size, Sketch,
 };
 pub use pairing::{Difference, difference, transfer_difference};
 pub use problem::{FileProblem, Gap};
@@ -51,6 +52,7 @@ pub use signature::{Op, Signature, Tensor, split_elements, total_elements};
 pub use site::{Frame, Line, LoopKey, Purpose, Site, Text, is_users_file};
 pub use source::{Coverage, Source};
 pub use stack::{is_in_backward, is_in_torch, is_loading_data, waits_for_ranks};
+pub use timeout::{Pause, Timeout};
 pub use trace::{
     AutogradEvent, Counters, DEFAULT_GROUP, GroupView, Identity, Kernel, Limits, Timing, Trace,
     UNNAMED_GROUP,

@@ -25,6 +25,20 @@ pub enum Size {
     Unknown,
 }
 
+/// A few random projections of a tensor on a GPU, whose kernels may add in any order. Unlike a hash,
+/// it shows how much two tensors differ.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sketch(pub [f64; 4]);
+
+impl Sketch {
+    /// An estimate of the distance between the tensors, as a share of their size.
+    pub fn relative_distance(self, other: Self) -> f64 {
+        let norm = |values: [f64; 4]| values.into_iter().fold(0.0, f64::hypot);
+        let difference = std::array::from_fn(|index| self.0[index] - other.0[index]);
+        norm(difference) / norm(self.0).max(norm(other.0)).max(f64::MIN_POSITIVE)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub name: Text,
@@ -36,6 +50,8 @@ pub struct Fingerprint {
     pub gradient: Option<u32>,
     /// It has rows, and its largest element is zero.
     pub is_empty_table: bool,
+    /// Of its weights and of its gradient, where each rank's GPU computes that gradient itself.
+    pub sketches: Option<[Sketch; 2]>,
 }
 
 /// An optimizer's weights before one of its steps, and the gradients and settings of that step.
@@ -80,6 +96,7 @@ pub struct Declaration {
     pub step: u32,
     pub replicas: u64,
     pub hash: u32,
+    pub sketch: Option<Sketch>,
 }
 
 /// The order of a DDP model's parameters, or of its buffers.

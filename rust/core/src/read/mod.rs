@@ -7,6 +7,7 @@ mod log;
 mod names;
 mod pickle;
 mod profiler;
+pub mod ras;
 mod snapshot;
 mod stacks;
 mod tree;

@@ -6,7 +6,7 @@ use std::io::Read;
 
 use serde::Deserialize;
 
-use super::{Depth, Format, Parsed, contains, is_json, log, unpack};
+use super::{Depth, Format, Parsed, contains, is_json, ras, unpack};
 use crate::model::{
     Ending, FileProblem, Frame, Identity, MAX_WORLD, Movement, Op, RankNaming, Snapshot, Source,
     Text, Trace, Value, Watch, Witness, is_in_backward, is_loading_data, waits_for_ranks,
@@ -37,6 +37,8 @@ struct File {
     gone_ranks: Vec<u32>,
     sources: BTreeMap<Text, Text>,
     ncclras: String,
+    /// Those of the host. Other hosts in that answer may have the same pids.
+    addresses: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -51,6 +53,8 @@ struct Process {
     wakeups: u64,
     stopped: bool,
     uses_nccl: bool,
+    #[serde(default)]
+    waits_for_gpu: bool,
     groups: Option<u32>,
     /// Oldest first.
     looks: Vec<Look>,
@@ -120,7 +124,16 @@ fn read(input: &mut dyn Read, _: Depth) -> Parsed {
     {
         return Err(FileProblem::ImplausibleRank);
     }
-    let behind = log::behind_by_ncclras(&file.ncclras);
+    let is_here = |address| {
+        file.addresses
+            .as_ref()
+            .is_none_or(|own| own.contains(address))
+    };
+    let named = ras::processes(&file.ncclras);
+    let behind = named
+        .iter()
+        .filter(|&((address, _), &lags)| lags && is_here(address));
+    let behind: Vec<u32> = behind.map(|(&(_, pid), _)| pid).collect();
     let mut traces: Vec<Trace> = file
         .processes
         .iter()
@@ -183,6 +196,7 @@ impl File {
             snapshot: Some(Snapshot {
                 stack: last.stack,
                 waiting,
+                waits_for_device: process.waits_for_gpu && movement == Movement::Still,
             }),
             watch: Some(Box::new(watch)),
             missed_by: behind.contains(&process.pid).then_some(Witness::Ncclras),

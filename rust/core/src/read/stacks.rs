@@ -41,7 +41,11 @@ fn read(input: &mut dyn Read, _: Depth) -> Parsed {
     let waiting = stack
         .first()
         .is_some_and(|frame: &Frame| frame.file.contains("torch/distributed/"));
-    trace.snapshot = (!stack.is_empty()).then_some(Snapshot { stack, waiting });
+    trace.snapshot = (!stack.is_empty()).then_some(Snapshot {
+        stack,
+        waiting,
+        waits_for_device: false,
+    });
     Ok(vec![trace])
 }
 

@@ -9,7 +9,9 @@ mod windows;
 use std::collections::BTreeSet;
 
 use crate::Error;
-use crate::model::{Ending, FileProblem, Gap, Job, JobFacts, Launch, SIGTERM, Source, Trace};
+use crate::model::{
+    Ending, FileProblem, Gap, Job, JobFacts, Launch, SIGTERM, Source, Trace, Witness,
+};
 use crate::read::{self, ReadResult};
 use cluster::Cluster;
 
@@ -64,6 +66,7 @@ fn new_job(mut traces: Vec<Trace>, launches: Vec<Launch>, mut facts: JobFacts) -
     }
     for trace in &mut traces {
         discount_ordered_ending(trace, &launches);
+        note_lag(trace, &launches);
     }
     let mut job = Job {
         world_size: stated.max(highest.map(|rank| rank + 1)).or(alone),
@@ -81,6 +84,16 @@ fn new_job(mut traces: Vec<Trace>, launches: Vec<Launch>, mut facts: JobFacts) -
         windows::line_up(&mut job);
     }
     job
+}
+
+fn note_lag(trace: &mut Trace, launches: &[Launch]) {
+    let own = launches
+        .iter()
+        .filter(|launch| launch.id == trace.identity.launch);
+    let mut stalls = own.filter_map(Launch::current_stall);
+    if stalls.any(|stall| stall.lagging_pids.contains(&trace.identity.pid)) {
+        trace.missed_by = Some(Witness::Ncclras);
+    }
 }
 
 /// Once a launcher has begun to stop the job, how a rank ends says nothing about it.

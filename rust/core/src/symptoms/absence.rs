@@ -6,10 +6,9 @@ use std::cmp::{Ordering, Reverse};
 use super::{AccountedFor, Kind, Symptom};
 use crate::align::Wait;
 use crate::evidence::baseline::{Baseline, by_previous_call};
-use crate::evidence::causes;
-use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame, Outcome, SharedHistory};
-use crate::model::{CallRef, Coverage, Ending, GroupId, Op, TraceId, points};
+use crate::evidence::chain::{self, Link, LinkKind};
+use crate::evidence::{AlignedJob, Blame, Outcome, SharedHistory, causes, timeouts};
+use crate::model::{CallRef, Coverage, Ending, GroupId, Op, Point, TraceId, points};
 
 pub struct Absence<'a> {
     /// Never empty.
@@ -73,7 +72,40 @@ pub fn stuck<'a>(job: &'a AlignedJob, accounted_for: &AccountedFor) -> Option<Sy
     let absence = absent(job, accounted_for, |trace| {
         job.log(trace).is_some() && !job.outcome(trace).is_gone() && is_stuck(job, trace)
     })?;
-    Some(absence.into_symptom(job, |absence, _| Kind::Stuck(absence)))
+    Some(absence.into_symptom(job, |absence, history| {
+        let sides = [points(&absence.absent), points(&absence.wait.waiters)];
+        let blocked = job.waits.blocked_by(&absence.absent).len();
+        if absence.absent.len() > blocked && have_gone_past(history, &sides) {
+            let blame = Blame::decide(history, &sides, absence.wait.unseen.len());
+            if blame.is_against_calls() {
+                return Kind::GonePast(absence, blame);
+            }
+        }
+        Kind::Stuck(absence)
+    }))
+}
+
+/// The call is inside a loop or a branch that the absent ranks have left behind. They would not
+/// come to it however long it waited, so where they stand now is not the fault.
+fn have_gone_past(history: &SharedHistory, [absent, waiters]: &[Vec<Point>; 2]) -> bool {
+    let (job, chain) = (history.job, chain::between(history, [waiters, absent]));
+    let mut first = chain.links.iter().take(1);
+    first.any(|link| {
+        let syntax = job.syntax(&link.at.file);
+        let is_inside = |point: &Point| {
+            let mut frames = job
+                .stack(point)
+                .iter()
+                .filter(|frame| frame.file == link.at.file);
+            let statement = syntax.statement(link.at.line);
+            statement.is_some_and(|statement| frames.any(|frame| statement.holds(frame.line)))
+        };
+        matches!(link.kind, LinkKind::Loop | LinkKind::Branch)
+            && is_inside(&waiters[0])
+            && absent
+                .iter()
+                .all(|point| !job.stack(point).is_empty() && !is_inside(point))
+    })
 }
 
 fn absent<'a>(
@@ -128,9 +160,14 @@ fn has_hung_waiter(job: &AlignedJob, trace: TraceId) -> bool {
 }
 
 fn is_stuck(job: &AlignedJob, trace: TraceId) -> bool {
+    let is_timed_out_by_it = || {
+        let blocked = job.waits.blocked_by(&[trace]);
+        timeouts::first(job).is_some_and(|(first, _)| blocked.contains(&first))
+    };
     job.waits
         .waiters_for(trace)
         .any(|waiter| job.timed_out(waiter))
+        || (job.log(trace).is_some_and(|log| log.is_rewound) && is_timed_out_by_it())
         || (job.has_stalled(trace) && has_hung_waiter(job, trace))
 }
 

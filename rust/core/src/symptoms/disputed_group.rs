@@ -18,7 +18,7 @@ type Name<'a> = (&'a str, u32);
 
 /// torch numbers groups as they are made, so a name means the same on every rank only if all make
 /// the same ones. Jobs get away with less, so this is a fault only where a rank is held up by such
-/// a group.
+/// a group, or has used one that lacks a member.
 pub fn find<'a>(job: &'a AlignedJob, accounted_for: &AccountedFor) -> Option<Symptom<'a>> {
     let is_harmful = |wait: &&Wait| {
         !accounted_for[wait.first().trace]
@@ -30,7 +30,8 @@ pub fn find<'a>(job: &'a AlignedJob, accounted_for: &AccountedFor) -> Option<Sym
         .all
         .iter()
         .filter(is_harmful)
-        .flat_map(|wait| disputes_behind(job, wait));
+        .flat_map(|wait| disputes_behind(job, wait))
+        .chain(disputed_splits(job));
     let earliest = disputes
         .min_by_key(|dispute| dispute.sides.iter().flatten().map(|call| call.call).min())?;
     let calls = earliest.sides.concat();
@@ -73,6 +74,41 @@ fn disputes_behind(job: &AlignedJob, wait: &Wait) -> Vec<DisputedGroup> {
         }
     }
     disputes
+}
+
+/// A split puts together the ranks that asked for the same members, and waits for no others. So a
+/// group that lacks a member does not hang: it reduces over fewer ranks.
+fn disputed_splits(job: &AlignedJob) -> Vec<DisputedGroup> {
+    let mut splits: BTreeMap<(Name, u32), BTreeMap<&Members, Vec<CallRef>>> = BTreeMap::new();
+    for id in job.trace_ids().filter(|&id| job.log(id).is_some()) {
+        let trace = job.trace(id);
+        for (made, split) in trace.calls().zip(trace.calls().skip(1)) {
+            if made.op() == Op::NewGroup && split.op() == Op::Split {
+                let sides = splits
+                    .entry((name_of(&trace.groups[split.group]), split.seq))
+                    .or_default();
+                let side = sides.entry(&trace.groups[made.group].members).or_default();
+                side.push(CallRef::new(id, made.id));
+            }
+        }
+    }
+    let is_used = |made: &CallRef| {
+        let group = job.call(*made).group;
+        let mut calls = job.trace(made).calls();
+        calls.any(|call| call.group == group && !call.op().is_creation())
+    };
+    let lacks_a_member = |sides: &BTreeMap<&Members, Vec<CallRef>>| {
+        sides.iter().any(|(members, own)| {
+            let others = sides.iter().filter(|(other, _)| *other != members);
+            let mut dissenters = others.flat_map(|(_, calls)| calls);
+            dissenters.any(|call| members.contains(job.rank(call))) && own.iter().any(is_used)
+        })
+    };
+    let disputed = splits.into_values().filter(lacks_a_member);
+    let dispute = |sides: BTreeMap<_, _>| DisputedGroup {
+        sides: largest_first(sides.into_values()),
+    };
+    disputed.map(dispute).collect()
 }
 
 /// The calls that made a group of this name, by the members that each asked for.

@@ -29,6 +29,8 @@ pub enum Kind<'a> {
     DeviceStopped(absence::Absence<'a>),
     /// Ranks finished without a call that others wait in.
     Finished(absence::Absence<'a>, crate::evidence::Blame),
+    /// Most ranks have gone past a call that a few wait in, and stand somewhere later.
+    GonePast(absence::Absence<'a>, crate::evidence::Blame),
     Idle(absence::Idle<'a>),
     /// Recorded ranks are outside any call while others wait for them.
     Stuck(absence::Absence<'a>),

@@ -44,7 +44,9 @@ pub fn named_absent<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom
     let odd = those(job, |trace| job.trace(trace).missed_by.is_some());
     let witness = job.trace(odd.first()?).missed_by?;
     let is_working = |&trace: &TraceId| job.standing(trace) == Standing::Working;
-    if job.facts.succeeded || odd.iter().any(is_working) {
+    // A recorded wait says more than NCCL's counts do.
+    let is_recorded = job.log(odd[0]).is_some() && !job.waits.all.is_empty();
+    if job.facts.succeeded || is_recorded || odd.iter().any(is_working) {
         return None;
     }
     let mut waiting = sides(job);
@@ -54,13 +56,23 @@ pub fn named_absent<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom
     waiting.retain(|side| !side.is_empty());
     let standstill = Standstill {
         case: Case::Named(witness),
-        // Ranks that run are often a call apart, and one report does not show that these stood.
-        is_sure: witness != Witness::Ncclras || odd.iter().all(|&trace| job.was_seen_still(trace)),
+        is_sure: witness != Witness::Ncclras || odd.iter().all(|&trace| lags_by_itself(job, trace)),
         waiting,
         odd,
         unseen: Vec::new(),
     };
     Some(symptom(job, standstill))
+}
+
+/// Ranks that run are often a call apart, so it must have stood still. And it must not be held up
+/// itself, in a transfer or a graph, which NCCL does not count.
+fn lags_by_itself(job: &AlignedJob, trace: TraceId) -> bool {
+    let is_held_up = match job.standing(trace) {
+        Standing::Waits(op) => op.is_transfer(),
+        standing => standing == Standing::WaitsForDevice,
+    };
+    let has_stalled = job.log(trace).is_some() && job.has_stalled(trace);
+    (has_stalled || job.was_seen_still(trace)) && !is_held_up
 }
 
 pub fn find<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom<'a>> {
@@ -154,7 +166,7 @@ fn sides(job: &AlignedJob) -> Vec<Vec<TraceId>> {
     for trace in job.trace_ids() {
         let op = match job.standing(trace) {
             Standing::Waits(op) => Some(op),
-            Standing::MayWait => None,
+            Standing::WaitsForDevice | Standing::MayWait => None,
             _ => continue,
         };
         let place: Vec<&Frame> = job.stack(trace).iter().filter(|frame| frame.user).collect();

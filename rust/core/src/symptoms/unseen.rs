@@ -66,7 +66,8 @@ pub fn lost_contact<'a>(job: &'a AlignedJob, accounted_for: &AccountedFor) -> Op
             && !lost.iter().any(|&trace| job.timed_out(trace)));
     // A recorded rank with this ending only wrote a dump, and may have lived on.
     let may_have_survived = |&trace: &TraceId| {
-        job.log(trace).is_some() && job.trace(trace).ending == Some(Ending::TimedOut)
+        job.log(trace).is_some_and(|log| log.timeout.is_none())
+            && job.trace(trace).ending == Some(Ending::TimedOut)
     };
     if may_be_an_unseen_peer || job_was_stopped || lost.iter().all(may_have_survived) {
         return None;

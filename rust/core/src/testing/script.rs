@@ -18,7 +18,8 @@
 //! - `sleep(5)` lets that many milliseconds pass.
 //! - `finished`, `exited_with_error`, `raised(a_message)`, `terminated` and `aborted` end the rank.
 //!   After `killed`, the journal just stops.
-//! - `lost_peers` raises a connection error after a minute.
+//! - `lost_peers` raises a connection error after a minute. `timed_out` says that the backend has
+//!   given up on a call.
 //! - `blocked` and `stuck` say that after a minute, or `(seconds)`, it is still in its last call,
 //!   or outside any.
 
@@ -246,6 +247,13 @@ impl<'a> Recorder<'a> {
             "blocked" | "stuck" => {
                 self.writer.skip(Duration::from_secs(number.unwrap_or(60)));
                 self.writer.snapshot(&site, word.name == "blocked")
+            }
+            "timed_out" => {
+                self.fact(
+                    &json!({"fact": "timed_out", "group": 0, "seconds": 60, "seconds_ago": 0}),
+                )?;
+                self.writer.skip(Duration::from_secs(1));
+                Ok(())
             }
             "aborted" | "killed" => self.writer.alive(),
             name => match name.parse() {

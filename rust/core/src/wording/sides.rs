@@ -139,6 +139,7 @@ pub fn whereabouts(job: &AlignedJob, at: impl InTrace) -> String {
         .as_ref()
         .is_some_and(|watch| watch.is_frozen);
     match job.stack(at).first().filter(|_| !is_frozen) {
+        Some(_) if job.waits_for_device(at) => "waits for its GPU".into(),
         Some(frame) if is_in_worker => format!(
             "waits for a DataLoader worker, which is in {}",
             frame.function
@@ -151,6 +152,12 @@ pub fn whereabouts(job: &AlignedJob, at: impl InTrace) -> String {
         }
         Some(frame) if frame.user => format!("is in {}", frame.function),
         Some(frame) => format!("is in {} ({})", frame.function, location(frame)),
+        None if job
+            .log(at)
+            .is_some_and(|log| log.is_rewound && log.quiet_seconds() == 0.0) =>
+        {
+            "was still at work".into()
+        }
         None => "does not respond: the process is stopped or frozen".into(),
     }
 }

@@ -12,6 +12,7 @@ impl Standstill {
     pub fn call(&self, job: &AlignedJob) -> String {
         match self.waiting.first().map(|side| job.standing(side[0])) {
             Some(Standing::Waits(op)) if op != Op::Other => op.name().into(),
+            Some(Standing::WaitsForDevice) => "a call that needs the GPU".into(),
             _ => "a collective".into(),
         }
     }
@@ -101,6 +102,7 @@ fn place(job: &AlignedJob, id: TraceId) -> String {
         Standing::Waits(Op::Other) if is_in_backward(job.stack(id)) => "backward".into(),
         Standing::Waits(Op::Other) => "a collective".into(),
         Standing::Waits(op) => op.name().into(),
+        Standing::WaitsForDevice => return "waits for its GPU".into(),
         Standing::MayWait => {
             return format!(
                 "{}, perhaps waiting for its GPU",

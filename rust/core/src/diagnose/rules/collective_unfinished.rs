@@ -26,13 +26,14 @@ pub const PAGE: Page = Page {
         FIRST_CALL,
         ONLY_SEEMS_ALIKE,
         IN_TRANSFERS,
+        IN_A_GRAPH,
     ],
 };
 
 const FIX: Remedy = Remedy {
     heading: "",
-    help: "suspect the network or a device: rerun with NCCL_DEBUG=INFO, check `dmesg` on these \
-        hosts, and try the same hosts with nccl-tests",
+    help: "a kernel that never ends, a device or the network can each cause this: rerun with \
+        NCCL_DEBUG=INFO, check `dmesg` on these hosts, and try the same hosts with nccl-tests",
     example: "",
 };
 
@@ -90,6 +91,13 @@ const IN_TRANSFERS: Remedy = Remedy {
     heading: "All are in sends and receives",
     help: "each send needs its receive to be posted, with the same size: rerun under `tracediff \
         run`, which pairs them and shows the one that has no other end",
+    example: "",
+};
+
+const IN_A_GRAPH: Remedy = Remedy {
+    heading: "In a CUDA graph",
+    help: "nothing shows how far a graph has got: rerun without CUDA graphs, so that each \
+        collective is seen to finish, and check `dmesg` on these hosts for Xid messages",
     example: "",
 };
 
@@ -188,6 +196,19 @@ impl Describe for CollectiveUnfinished<'_> {
 fn never_finished(job: &AlignedJob, wait: &Wait) -> Draft {
     let (call, group) = (job.call(wait.first()), job.group_of(wait.first()));
     let (op, step) = (call.op(), in_step(job.step(wait.first())));
+    if call.is_in_unfinished_graph() && job.log(wait.first()).is_some() {
+        let summary = format!(
+            "{} replayed a CUDA graph{step}, and it never finished",
+            ranks(job, &wait.waiters)
+        );
+        let text = format!("replayed a graph whose last collective is {}", op.name());
+        return Draft {
+            sides: vec![sides::with_wait(job, &wait.waiters, text)],
+            causes: causes::on_stack(job, &wait.waiters),
+            step: job.step(wait.first()),
+            ..Draft::error(summary, &IN_A_GRAPH)
+        };
+    }
     let is_logged = job.coverage() == Some(Coverage::FailedCalls);
     let has_all_members =
         !is_logged || (!group.inferred && (job.knows_world_size() || group.name != DEFAULT_GROUP));

@@ -13,8 +13,8 @@ use crate::wording::{Describe, Draft, Page, Remedy, calls, control_flow, sides};
 pub const PAGE: Page = Page {
     kind: "extra-collective",
     title: "Some ranks issued a collective that the others never did",
-    meaning: "The others finished. For a send that no one received and nothing waited on, this is \
-        a warning.",
+    meaning: "The others finished, or left the loop or the branch that holds the call. For a send \
+        that no one received and nothing waited on, this is a warning.",
     remedies: &[control_flow::NO_LINK, UNRECEIVED_SEND],
 };
 
@@ -31,6 +31,7 @@ pub struct ExtraCollective<'a> {
 
 enum Case<'a> {
     OthersFinished(&'a Absence<'a>, &'a Blame),
+    OthersWentPast(&'a Absence<'a>, &'a Blame),
     OthersAreIdle(&'a Idle<'a>),
     NotWaitedFor(&'a Unanswered),
     UnreceivedSend(CallRef),
@@ -43,6 +44,10 @@ pub fn check<'a>(
     let (case, causes) = match kind {
         Kind::Finished(absence, blame) if blame.is_against_calls() => (
             Case::OthersFinished(absence, blame),
+            causes::between(history, blame),
+        ),
+        Kind::GonePast(absence, blame) => (
+            Case::OthersWentPast(absence, blame),
             causes::between(history, blame),
         ),
         Kind::Idle(idle) if idle.blame.is_against_calls() => {
@@ -69,6 +74,20 @@ impl Describe for ExtraCollective<'_> {
                     others(job, &blame.rest)
                 );
                 absence.draft_finished(job, &summary, blame, &control_flow::NO_LINK)
+            }
+            Case::OthersWentPast(absence, blame) => {
+                let summary = format!(
+                    "{} issued {} where {} had gone on without it",
+                    subject(job, blame),
+                    absence.op(job),
+                    others(job, &blame.rest)
+                );
+                let mut draft = absence.draft(job, &summary, blame, &control_flow::NO_LINK);
+                let whereabouts = |trace| sides::whereabouts(job, trace);
+                draft
+                    .sides
+                    .extend(sides::grouped(job, &absence.absent, whereabouts));
+                draft
             }
             Case::OthersAreIdle(idle) => {
                 let summary = format!(

@@ -14,7 +14,8 @@ pub const PAGE: Page = Page {
     title: "Ranks made different groups in the same call of `new_group`",
     meaning: "torch names groups by counting calls of `new_group`, so ranks that count \
         differently look for each other under different names. It is reported only where a rank \
-        is held up by such a group.",
+        is held up by such a group, or uses one. A group that NCCL makes by a split does not hang, \
+        but lacks the members that asked for another.",
     remedies: &[FIX],
 };
 

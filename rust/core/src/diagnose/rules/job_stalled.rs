@@ -1,4 +1,4 @@
-//! No rank makes progress, and none waits for another.
+//! No rank makes progress, and none is seen to wait for another.
 
 use crate::evidence::{AlignedJob, causes};
 use crate::model::{Coverage, Launch, TraceId};
@@ -7,11 +7,11 @@ use crate::wording::{Describe, Draft, Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "job-stalled",
-    title: "No rank makes progress, and none waits for another",
-    meaning: "The ranks are idle outside any collective. A job that keeps its CPUs busy, \
+    title: "No rank makes progress, and none is seen to wait for another",
+    meaning: "The ranks are idle or wait for their GPUs, outside any recorded call. A job that keeps its CPUs busy, \
         compiling say, is not called stalled. `tracediff.record()` cannot tell the two apart, so \
         there the verdict is inconclusive.",
-    remedies: &[FIX],
+    remedies: &[FIX, ON_THE_GPU],
 };
 
 const FIX: Remedy = Remedy {
@@ -22,6 +22,13 @@ const FIX: Remedy = Remedy {
          dist.all_reduce(x)
         -time.sleep(1e6)
     ",
+};
+
+const ON_THE_GPU: Remedy = Remedy {
+    heading: "Ranks wait for their GPUs",
+    help: "a kernel has not ended, and it may be one that waits for other ranks: rerun with \
+        CUDA_LAUNCH_BLOCKING=1, so that the stacks show the line that launched it",
+    example: "",
 };
 
 pub struct JobStalled {
@@ -62,22 +69,38 @@ fn ended_in_a_stall(launch: &Launch) -> bool {
 
 impl Describe for JobStalled {
     fn describe(self, job: &AlignedJob) -> Draft {
+        let is_on_gpu = self.traces.iter().any(|&trace| job.waits_for_device(trace));
+        let may_wait_unseen = is_on_gpu
+            || job
+                .trace_ids()
+                .any(|trace| !job.other_libraries(trace).is_empty());
         let summary = format!(
-            "the job has made no progress for {:.0} s, though no rank waits for another",
-            self.seconds
+            "the job has made no progress for {:.0} s, though no rank waits {}",
+            self.seconds,
+            if may_wait_unseen {
+                "in a recorded call"
+            } else {
+                "for another"
+            }
         );
+        let remedy = if is_on_gpu { &ON_THE_GPU } else { &FIX };
         let whereabouts = |trace: TraceId| {
             let frame = &job.stack(trace)[0];
-            format!("in {} ({})", frame.function, location(frame))
+            let gpu = if job.waits_for_device(trace) {
+                ", waiting for its GPU"
+            } else {
+                ""
+            };
+            format!("in {} ({}){gpu}", frame.function, location(frame))
         };
         Draft {
             suspects: job.ranks(&self.traces),
             sides: sides::grouped(job, &self.traces, whereabouts),
             causes: causes::on_stack(job, &self.traces),
             ..if self.is_known_to_be_idle {
-                Draft::error(summary, &FIX)
+                Draft::error(summary, remedy)
             } else {
-                Draft::undecided(summary, &FIX)
+                Draft::undecided(summary, remedy)
             }
         }
     }

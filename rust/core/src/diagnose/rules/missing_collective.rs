@@ -15,7 +15,7 @@ pub const PAGE: Page = Page {
     kind: "missing-collective",
     title: "Some ranks never issued a collective that others did",
     meaning: "A dump or a log shows that they were absent, but not what they were doing instead.",
-    remedies: &[control_flow::NO_LINK, FROM_DUMPS, FROM_A_LOG],
+    remedies: &[control_flow::NO_LINK, FROM_DUMPS, FROM_A_LOG, FROM_RAS],
 };
 
 const FROM_DUMPS: Remedy = Remedy {
@@ -30,6 +30,13 @@ const FROM_A_LOG: Remedy = Remedy {
     heading: "From a log",
     help: "a log shows only the call that timed out: read the absent rank's own output, and next \
         time record with `tracediff run`, which also shows what an idle rank is doing",
+    example: "",
+};
+
+const FROM_RAS: Remedy = Remedy {
+    heading: "From NCCL's RAS service",
+    help: "NCCL counts the collectives that each rank has launched, and does not know why one is \
+        behind: see where that rank is, and what it did differently",
     example: "",
 };
 
@@ -115,9 +122,14 @@ fn named(job: &AlignedJob, standstill: &Standstill, witness: Witness) -> Draft {
         Witness::Store => format!(
             "{absent} did not come to {call} in time, where its peers needed it to set NCCL up"
         ),
-        Witness::Ncclras => format!("ncclras shows {absent} to be behind the others"),
+        Witness::Ncclras => format!("NCCL's RAS service shows {absent} to be behind the others"),
     };
-    standstill.draft(job, summary, &FROM_A_LOG)
+    let remedy = if witness == Witness::Ncclras {
+        &FROM_RAS
+    } else {
+        &FROM_A_LOG
+    };
+    standstill.draft(job, summary, remedy)
 }
 
 #[cfg(test)]

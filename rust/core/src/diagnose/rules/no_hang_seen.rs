@@ -40,7 +40,9 @@ pub fn check(job: &AlignedJob) -> Option<NoHangSeen> {
     Some(NoHangSeen {
         seconds: watches.map(|watch| watch.seconds).reduce(f64::min)?,
         working,
-        waiting: those(|standing| matches!(standing, Standing::Waits(_))),
+        waiting: those(|standing| {
+            matches!(standing, Standing::Waits(_) | Standing::WaitsForDevice)
+        }),
     })
 }
 

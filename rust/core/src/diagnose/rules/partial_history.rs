@@ -9,8 +9,9 @@ pub const PAGE: Page = Page {
     kind: "partial-history",
     title: "A record covers only part of the job",
     meaning: "A journal dropped its oldest records, a dump was written before those of other \
-        ranks, or the recorder could not hook a part of torch.",
-    remedies: &[FIX, HOOK_IS_MISSING],
+        ranks, the recorder could not hook a part of torch, or the job has loaded a library that \
+        communicates without `torch.distributed`.",
+    remedies: &[FIX, HOOK_IS_MISSING, OTHER_LIBRARY],
 };
 
 const FIX: Remedy = Remedy {
@@ -25,7 +26,15 @@ const HOOK_IS_MISSING: Remedy = Remedy {
     example: "",
 };
 
+const OTHER_LIBRARY: Remedy = Remedy {
+    heading: "Another library communicates",
+    help: "a rank that waits in that library has no pending call here; if the job hangs, compare \
+        the ranks' stacks",
+    example: "",
+};
+
 pub enum PartialHistory<'a> {
+    OtherLibraries(&'a [String]),
     WrittenTooEarly(Vec<TraceId>),
     OldestRecordsDropped(Vec<TraceId>),
     HooksAreMissing(&'a [String]),
@@ -51,6 +60,10 @@ pub fn check(job: &AlignedJob) -> Vec<PartialHistory<'_>> {
         missing_hooks
             .find(|hooks| !hooks.is_empty())
             .map(PartialHistory::HooksAreMissing),
+        job.trace_ids()
+            .map(|trace| job.other_libraries(trace))
+            .find(|libraries| !libraries.is_empty())
+            .map(PartialHistory::OtherLibraries),
     ];
     found.into_iter().flatten().collect()
 }
@@ -70,6 +83,13 @@ impl Describe for PartialHistory<'_> {
                 traces,
                 "reached its size limit, so its oldest records were dropped",
             ),
+            Self::OtherLibraries(libraries) => {
+                let summary = format!(
+                    "the job has loaded {}, whose own communication is not recorded",
+                    listed(libraries, 3)
+                );
+                Draft::note(summary, &OTHER_LIBRARY)
+            }
             Self::HooksAreMissing(hooks) => {
                 let summary = format!(
                     "the recorder could not hook {}, so the recording lacks what that shows",

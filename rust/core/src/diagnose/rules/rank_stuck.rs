@@ -87,7 +87,7 @@ fn awaited<'a>(
     let surely_stuck = points(
         absent
             .iter()
-            .filter(|&&trace| !may_wait_for_its_device(history, trace, wait.first())),
+            .filter(|&&trace| !may_wait_unrecorded(history, trace, wait.first())),
     );
     let blame = if waiter_may_be_odd || surely_stuck.is_empty() {
         Blame::tie(points(absent), points(&wait.waiters))
@@ -102,8 +102,8 @@ fn awaited<'a>(
 }
 
 /// Any line that reads a tensor waits for the device, where a collective may be stuck that no
-/// record shows as such.
-fn may_wait_for_its_device(history: &SharedHistory, trace: TraceId, waiter: CallRef) -> bool {
+/// record shows as such. So may any line that calls a library which communicates by itself.
+fn may_wait_unrecorded(history: &SharedHistory, trace: TraceId, waiter: CallRef) -> bool {
     let job = history.job;
     let last_queued = job
         .trace(trace)
@@ -117,7 +117,10 @@ fn may_wait_for_its_device(history: &SharedHistory, trace: TraceId, waiter: Call
     });
     let may_be_in_a_graph =
         unrecorded_replays(history, trace) >= unrecorded_replays(history, waiter).max(1);
-    !job.stack(trace).is_empty() && !is_loading(job, trace) && (is_unconfirmed || may_be_in_a_graph)
+    let may_be_in_a_library = !job.other_libraries(trace).is_empty();
+    !job.stack(trace).is_empty()
+        && !is_loading(job, trace)
+        && (is_unconfirmed || may_be_in_a_graph || may_be_in_a_library)
 }
 
 fn unrecorded_replays(history: &SharedHistory, to: impl InTrace) -> usize {
@@ -146,7 +149,13 @@ impl Describe for RankStuck<'_> {
 impl Describe for Awaited<'_> {
     fn describe(self, job: &AlignedJob) -> Draft {
         let stuck = &self.blame.odd;
-        let summary = if job.has_stalled(self.absence.absent[0]) {
+        let summary = if self.blame.is_tie {
+            let (has, call) = (
+                agreeing(stuck, "has", "have"),
+                self.absence.awaited_call(job),
+            );
+            format!("{} {has} not issued {call}", ranks(job, stuck))
+        } else if job.has_stalled(self.absence.absent[0]) {
             format!(
                 "{} {} stuck outside any collective",
                 ranks(job, stuck),
@@ -178,9 +187,14 @@ impl Describe for Awaited<'_> {
 fn by_stacks(job: &AlignedJob, standstill: &Standstill) -> Draft {
     let stuck = &standstill.odd;
     let summary = format!(
-        "{} {} stuck outside any collective, while {} in {}",
+        "{} {} {}, while {} in {}",
         ranks(job, stuck),
         agreeing(stuck, "is", "are"),
+        if standstill.is_sure {
+            "stuck outside any collective"
+        } else {
+            "not seen in any collective"
+        },
         standstill.waiters(job),
         standstill.call(job)
     );
@@ -231,6 +245,29 @@ mod tests {
             .on_nccl()
             .blames(&PAGE, &[1])
             .advises(&IN_A_DATA_LOADER);
+        }
+    }
+
+    #[test]
+    fn a_rank_that_may_wait_in_another_library_is_only_a_suspect() {
+        let setup = serde_json::json!({"other_libraries": ["mpi4py"]});
+        Scenario::new(&["barrier blocked", "barrier blocked", "1>9 stuck"])
+            .setups(&[setup.clone(), setup.clone(), setup])
+            .suspects(&PAGE, &[0, 1, 2])
+            .says("rank 2 has not issued the barrier that the others wait for");
+    }
+
+    #[test]
+    fn what_follows_a_timeout_changes_nothing() {
+        let victim = "all_reduce blocked timed_out 1>5 sleep(9000) all_reduce raised(bad_sum)";
+        for late in [
+            "1>9 stuck(50) sleep(20000) all_reduce finished",
+            "1>9 stuck(70)",
+        ] {
+            Scenario::new(&[victim, late])
+                .on_nccl()
+                .blames(&PAGE, &[1])
+                .at_line(9);
         }
     }
 

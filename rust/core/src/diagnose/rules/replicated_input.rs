@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::evidence::chain::{self, Link, LinkKind};
 use crate::evidence::{AlignedJob, largest_first, replicas};
 use crate::model::{Declaration, Line, TraceId};
-use crate::thresholds::DIFFERING_DECLARATIONS;
+use crate::thresholds::{DIFFERING_DECLARATIONS, ROUNDING_ERROR};
 use crate::wording::{Describe, Draft, Page, Remedy};
 
 pub const PAGE: Page = Page {
@@ -73,7 +73,7 @@ pub fn check(job: &AlignedJob) -> Option<ReplicatedInput<'_>> {
     let differing = all.into_values().filter_map(|checks| {
         let differing: Vec<_> = checks
             .into_values()
-            .filter(|versions| versions.len() > 1)
+            .filter(differ_by_more_than_rounding)
             .collect();
         let is_habit = differing.len() >= DIFFERING_DECLARATIONS;
         differing.into_iter().next().filter(|_| is_habit)
@@ -90,6 +90,15 @@ pub fn check(job: &AlignedJob) -> Option<ReplicatedInput<'_>> {
     let (first, sides) = (declarations[0], largest_first(sides));
     let draw = chain::of_random_draw(job, sides[1][0], &first.at, first.number > 0);
     Some(ReplicatedInput { first, sides, draw })
+}
+
+fn differ_by_more_than_rounding(versions: &Versions) -> bool {
+    let mut sketches = versions.values().map(|(own, _)| own.sketch);
+    let first = sketches.next().flatten();
+    sketches.any(|other| {
+        let both = first.zip(other);
+        both.is_none_or(|(first, other)| first.relative_distance(other) >= ROUNDING_ERROR)
+    })
 }
 
 impl Describe for ReplicatedInput<'_> {

@@ -37,6 +37,16 @@ pub enum Fact {
     Exited {
         failed: bool,
     },
+    /// The backend of a group has given up on a call.
+    TimedOut {
+        group: u32,
+        seconds: f64,
+        /// Since it was last seen not to have.
+        seconds_ago: f64,
+    },
+    GraphReplays(GraphReplays),
+    /// In the next snapshot, the rank waits for its GPU.
+    WaitsForDevice,
     Launch {
         request: Request,
     },
@@ -45,6 +55,8 @@ pub enum Fact {
         seconds: f64,
         #[serde(default)]
         live_pids: Vec<u32>,
+        #[serde(default)]
+        lagging_pids: Vec<u32>,
     },
     Resumed {
         seconds: f64,
@@ -78,6 +90,15 @@ pub enum Fact {
     },
     #[serde(other)]
     Unknown,
+}
+
+/// How far the replays of CUDA graphs have got. A collective is given by its group and its `seq`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct GraphReplays {
+    /// For each group, its last collective in a replay that has finished.
+    pub finished: Vec<(u32, u32)>,
+    /// The collective that ends each replay that has not.
+    pub unfinished: Vec<(u32, u32)>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -123,6 +144,7 @@ pub struct Setup {
     find_unused_parameters: bool,
     comm_hook: bool,
     missing_hooks: Vec<String>,
+    other_libraries: Vec<String>,
     started_by: Option<u32>,
 }
 
@@ -144,6 +166,7 @@ impl From<Setup> for model::Setup {
             find_unused_parameters: setup.find_unused_parameters,
             comm_hook: setup.comm_hook,
             missing_hooks: setup.missing_hooks,
+            other_libraries: setup.other_libraries,
         }
     }
 }

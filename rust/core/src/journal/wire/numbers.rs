@@ -41,6 +41,8 @@ pub struct Fingerprint {
     pub gradient: Option<u32>,
     #[serde(default)]
     pub is_empty_table: bool,
+    #[serde(default)]
+    pub sketches: Option<[[f64; 4]; 2]>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -71,6 +73,7 @@ pub struct Declaration {
     pub step: u32,
     pub replicas: u64,
     pub hash: u32,
+    pub sketch: Option<[f64; 4]>,
 }
 
 #[derive(Debug, Deserialize)]

@@ -1,4 +1,5 @@
-//! Learns which of a journal's calls finished, from a Flight Recorder dump inside it.
+//! Learns which of a journal's calls finished, from the Flight Recorder's dumps inside it and from
+//! what it says of CUDA graphs.
 
 use std::sync::Arc;
 
@@ -6,14 +7,29 @@ use index_vec::IndexVec;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{
-    Call, GroupView, LocalGroupId, Op, Signature, SignatureId, State, Trace, known,
+    Call, CallId, GroupView, LocalGroupId, Op, Signature, SignatureId, Site, SiteId, State, Trace,
+    known,
 };
 use crate::read::tree::Arena;
 use crate::read::{Depth, flight};
 
+/// A host cannot run further ahead of its GPU than this.
+const MOST_UNFINISHED_CALLS: usize = 1 << 14;
+
 #[derive(Clone)]
-pub struct Flight {
-    pub bytes: Arc<[u8]>,
+pub enum Shown {
+    Dump(Arc<[u8]>),
+    /// As in the fact `GraphReplays`.
+    Replays {
+        finished: FxHashMap<LocalGroupId, u32>,
+        unfinished: FxHashSet<(LocalGroupId, u32)>,
+    },
+}
+
+/// One look at which calls had finished.
+#[derive(Clone)]
+pub struct Completions {
+    pub shown: Shown,
     /// How many calls were issued before it was taken.
     pub calls: usize,
     /// A job that is being torn down lets go of calls that never finished.
@@ -22,8 +38,13 @@ pub struct Flight {
     pub outdated: bool,
 }
 
-type Signatures = IndexVec<SignatureId, Signature>;
-type Groups = IndexVec<LocalGroupId, GroupView>;
+/// What a journal's calls refer to.
+#[derive(Clone, Copy)]
+pub struct Tables<'a> {
+    pub signatures: &'a IndexVec<SignatureId, Signature>,
+    pub sites: &'a IndexVec<SiteId, Site>,
+    pub groups: &'a IndexVec<LocalGroupId, GroupView>,
+}
 
 /// A group's name, and one of its backends.
 type Queue<'a> = (&'a str, &'a str);
@@ -78,39 +99,90 @@ impl<'a> Entries<'a> {
     }
 }
 
-impl Flight {
+impl Completions {
     /// Sets the states of the calls that it covers. Returns whether the rank is known to be past
     /// the last of `calls`.
-    pub fn apply(&self, calls: &mut [Call], signatures: &Signatures, groups: &Groups) -> bool {
-        let Ok(Some(dump)) = flight::parse(&self.bytes, &mut Arena::default(), Depth::Verdict)
-        else {
-            return false;
-        };
-        let mut entries = Entries::of(&dump);
-        set_states(&mut entries, &mut calls[..self.calls], signatures, groups);
-        finish_replayed_calls(&mut calls[..self.calls], signatures);
+    pub fn apply(&self, calls: &mut [Call], tables: Tables) -> bool {
+        let has_retired = self.shown.apply(&mut calls[..self.calls], tables);
         if self.outdated {
             calls
                 .iter_mut()
                 .filter(|call| call.state.is_pending())
                 .for_each(|call| call.state = State::Issued);
         }
-        // One call can make several entries, so the dump must hold on to none.
-        let has_retired = |call: &Call| {
-            let queue = queue_of(&groups[call.group], &signatures[call.signature]);
-            entries.collectives.contains_key(&(queue, call.backend_seq))
-                && !dump.calls().any(|entry| entry.state.is_pending())
-        };
-        self.calls == calls.len() && !self.in_teardown && calls.last().is_some_and(has_retired)
+        has_retired && self.calls == calls.len() && !self.in_teardown
+    }
+
+    /// The calls that had not finished at that time. `calls` have no states yet.
+    pub fn unfinished(&self, calls: &[Call], tables: Tables) -> Vec<CallId> {
+        let first = self.calls.saturating_sub(MOST_UNFINISHED_CALLS);
+        let mut latest = calls[first..self.calls].to_vec();
+        self.shown.apply(&mut latest, tables);
+        let pending = (first..)
+            .zip(latest)
+            .filter(|(_, call)| call.state.is_pending());
+        pending.map(|(index, _)| CallId::new(index)).collect()
     }
 }
 
-fn set_states<'a>(
-    entries: &mut Entries<'a>,
-    calls: &mut [Call],
-    signatures: &'a Signatures,
-    groups: &'a Groups,
-) {
+impl Shown {
+    /// Returns whether the backend had let go of the last call.
+    fn apply(&self, calls: &mut [Call], tables: Tables) -> bool {
+        match self {
+            Self::Dump(bytes) => apply_dump(bytes, calls, tables),
+            Self::Replays {
+                finished,
+                unfinished,
+            } => {
+                let replayed = calls.iter_mut().filter(|call| is_replayed(call, tables));
+                for call in replayed {
+                    if unfinished.contains(&(call.group, call.seq)) {
+                        call.state = State::Pending;
+                    } else if finished.get(&call.group) >= Some(&call.seq) {
+                        call.state = State::Done;
+                    }
+                }
+                false
+            }
+        }
+    }
+}
+
+fn apply_dump(bytes: &[u8], calls: &mut [Call], tables: Tables) -> bool {
+    let Ok(Some(dump)) = flight::parse(bytes, &mut Arena::default(), Depth::Verdict) else {
+        return false;
+    };
+    let mut entries = Entries::of(&dump);
+    set_states(&mut entries, calls, tables);
+    finish_replayed_calls(calls, tables);
+    // One call can make several entries, so the dump must hold on to none.
+    calls.last().is_some_and(|call| {
+        let queue = queue_of(
+            &tables.groups[call.group],
+            &tables.signatures[call.signature],
+        );
+        entries.collectives.contains_key(&(queue, call.backend_seq))
+            && !dump.calls().any(|entry| entry.state.is_pending())
+    })
+}
+
+/// Whether a transfer whose entry is no longer pending has finished. gloo lets go of one that
+/// failed too, and nccl2 lets go of those in a batch at once.
+fn entry_lasts_as_long_as_transfer(signature: &Signature, site: &Site) -> bool {
+    let is_batched = || {
+        site.stack
+            .iter()
+            .any(|frame| &*frame.function == "batch_isend_irecv")
+    };
+    signature.backend == "nccl" || (signature.backend == "nccl2" && !is_batched())
+}
+
+fn set_states<'a>(entries: &mut Entries<'a>, calls: &mut [Call], tables: Tables<'a>) {
+    let Tables {
+        signatures,
+        sites,
+        groups,
+    } = tables;
     // A dump does not tell a group from an earlier one of the same name.
     let latest: FxHashMap<&str, LocalGroupId> = groups
         .iter_enumerated()
@@ -139,7 +211,8 @@ fn set_states<'a>(
                 .get_mut(&(queue, signature.op, signature.root))
         {
             // The very last call may be blocked before the backend took note of it.
-            let finished = signature.backend == "nccl" && index < last;
+            let finished =
+                index < last && entry_lasts_as_long_as_transfer(signature, &sites[call.site]);
             call.state =
                 pending
                     .pop()
@@ -159,21 +232,24 @@ fn set_states<'a>(
     }
 }
 
+/// It is a collective that the backend gave no number, and whose state is not known yet.
+fn is_replayed(call: &Call, tables: Tables) -> bool {
+    let signature = &tables.signatures[call.signature];
+    call.state == State::Issued
+        && known(call.backend_seq).is_none()
+        && signature.is_queued()
+        && !signature.op.is_transfer()
+}
+
 /// A CUDA graph's calls have no entries. A group runs its calls in order, so they finished if a
 /// later one did.
-fn finish_replayed_calls(calls: &mut [Call], signatures: &Signatures) {
+fn finish_replayed_calls(calls: &mut [Call], tables: Tables) {
     let mut went_on = FxHashSet::default();
     for call in calls.iter_mut().rev() {
-        let signature = &signatures[call.signature];
-        if !signature.is_queued() || signature.op.is_transfer() {
-            continue;
-        }
-        if call.state == State::Done {
+        let signature = &tables.signatures[call.signature];
+        if call.state == State::Done && signature.is_queued() && !signature.op.is_transfer() {
             went_on.insert(call.group);
-        } else if call.state == State::Issued
-            && known(call.backend_seq).is_none()
-            && went_on.contains(&call.group)
-        {
+        } else if went_on.contains(&call.group) && is_replayed(call, tables) {
             call.state = State::Done;
         }
     }

@@ -2,6 +2,7 @@
 
 mod completion;
 mod definitions;
+mod pauses;
 mod replay;
 mod stop;
 #[cfg(test)]

@@ -8,8 +8,7 @@ use crate::thresholds::{CLEARING_UP_SECONDS, SURVIVED_SHARE_OF_STALL};
 pub struct Stop {
     pub at: u64,
     pub signal: i32,
-    /// How many calls and events had been recorded, and when the last progress was.
-    pub calls: usize,
+    /// How many events had been recorded, and when the last progress was.
     pub events: usize,
     pub progress: u64,
     /// It became an exception that nothing caught.

@@ -164,7 +164,11 @@ pub fn assign(facts: &[Fact], traces: &mut BTreeMap<Rank, Trace>) -> Vec<Unranke
             trace.ending = trace.ending.take().or(ending);
             if trace.snapshot.is_none() && !stack.is_empty() {
                 let (waiting, stack) = (waits_for_ranks(stack).is_some(), stack.to_vec());
-                trace.snapshot = Some(Snapshot { stack, waiting });
+                trace.snapshot = Some(Snapshot {
+                    stack,
+                    waiting,
+                    waits_for_device: false,
+                });
             }
         } else if let Some(ending) = ending {
             let process = Unranked {
@@ -259,6 +263,7 @@ fn name_by_exits(facts: &[Fact], traces: &mut BTreeMap<Rank, Trace>, nameless: &
                 let stack = process.stack.clone();
                 trace.ending = Some(process.ending.clone());
                 trace.snapshot = (!stack.is_empty()).then_some(Snapshot {
+                    waits_for_device: false,
                     stack,
                     waiting: false,
                 });

@@ -65,13 +65,16 @@ pub fn read(file: &str, input: &mut dyn Read) -> io::Result<Log> {
     })
 }
 
-/// The pids of the processes that the output of `ncclras` shows to be behind their peers.
-pub fn behind_by_ncclras(text: &str) -> Vec<u32> {
-    let facts = read("", &mut text.as_bytes()).map_or(Vec::new(), |log| log.facts);
-    let behind = facts
-        .iter()
-        .filter(|fact| matches!(fact.what, What::Missed(Witness::Ncclras)));
-    behind.filter_map(|fact| fact.who.pid).collect()
+/// The processes that the text of NCCL's RAS service names, and whether each is behind its peers.
+pub fn named_by_ncclras(text: &str) -> BTreeMap<(String, u32), bool> {
+    let mut processes = BTreeMap::new();
+    for fact in read("", &mut text.as_bytes()).map_or(Vec::new(), |log| log.facts) {
+        if let Some(pid) = fact.who.pid {
+            *processes.entry((fact.who.host, pid)).or_default() |=
+                fact.what == What::Missed(Witness::Ncclras);
+        }
+    }
+    processes
 }
 
 /// Oldest first, as far as the files say.

@@ -322,8 +322,12 @@ fn ncclras_shows_the_rank_that_launched_fewer_calls() {
         3 ranks have launched up to operation 6650\n  \
         Rank 3 has launched up to operation 6649 -- GPU 1 managed by process 42 on node 192.0.2.2\n";
     assert_verdict(log, "missing-collective", &[], &[3]);
-    assert_eq!(super::behind_by_ncclras(log), [42]);
-    assert!(super::behind_by_ncclras(&log.replace("6649", "6651")).is_empty());
+    let behind = |log: &str| {
+        let named = super::named_by_ncclras(log).into_iter();
+        Vec::from_iter(named.filter(|(_, lags)| *lags).map(|((_, pid), _)| pid))
+    };
+    assert_eq!(behind(log), [42]);
+    assert!(behind(&log.replace("6649", "6651")).is_empty());
 }
 
 #[test]

@@ -2,7 +2,8 @@
 
 use super::Replay;
 use crate::journal::wire::facts::Fact;
-use crate::model::{Ending, Kill, Launch, SIGINT, Stall, plausible_rank};
+use crate::model::{Ending, Kill, Launch, SIGINT, Stall, Timeout, plausible_rank};
+use crate::read::journal::completion::Shown;
 
 impl Replay {
     pub(super) fn fact(&mut self, at: u64, fact: Fact) -> Option<()> {
@@ -39,10 +40,34 @@ impl Replay {
             }
             Fact::Exited { .. } if self.lost_peers => self.end(at, Ending::TimedOut),
             Fact::Exited { failed } => self.end(at, Ending::Exited { failed }),
+            Fact::TimedOut {
+                group,
+                seconds,
+                seconds_ago,
+            } => {
+                let (group, ago) = (*self.groups.get(&group)?, (seconds_ago * 1e9) as i64);
+                let at = time.saturating_sub(ago.max(1));
+                self.log
+                    .timeout
+                    .get_or_insert(Timeout { group, seconds, at });
+            }
+            Fact::GraphReplays(replays) => {
+                let own = |(group, seq)| Some((*self.groups.get(&group)?, seq));
+                self.completions(Shown::Replays {
+                    finished: replays.finished.into_iter().filter_map(own).collect(),
+                    unfinished: replays.unfinished.into_iter().filter_map(own).collect(),
+                });
+            }
+            Fact::WaitsForDevice => self.waits_for_device = true,
             Fact::Launch { request } => self.launch().request = request.into(),
-            Fact::Stall { seconds, live_pids } => self.launch().stalls.push(Stall {
+            Fact::Stall {
                 seconds,
                 live_pids,
+                lagging_pids,
+            } => self.launch().stalls.push(Stall {
+                seconds,
+                live_pids,
+                lagging_pids,
                 at: time,
                 ended: false,
             }),

@@ -11,14 +11,15 @@ use index_vec::IndexVec;
 use rustc_hash::FxHashMap;
 use serde_json::{Map, Value};
 
-use super::completion::Flight;
+use super::completion::{Completions, Shown, Tables};
 use super::definitions::Definitions;
+use super::pauses::Pauses;
 use super::stop::Stop;
 use crate::journal::wire::{self, Record};
 use crate::model::{
     Call, CallId, Counters, EdgeId, Ending, Event, EventLog, EventTime, GroupView, Interner, Line,
-    LoaderPass, LocalGroupId, Mark, MarkKind, Members, RankRange, SIGINT, Snapshot, State, Stream,
-    Text, Timing, Trace, ValueId, Values, ValuesId,
+    LoaderPass, LocalGroupId, Mark, MarkKind, Members, Op, RankRange, SIGINT, Snapshot, State,
+    Stream, Text, Timing, Trace, ValueId, Values, ValuesId,
 };
 use crate::read::Depth;
 
@@ -46,9 +47,12 @@ pub struct Replay {
     names: Interner<ValueId, Text>,
     setup: Map<String, Value>,
     /// The latest, and those taken before it at the same call.
-    flights: Vec<Flight>,
+    flights: Vec<Completions>,
     /// The rank's stack was taken after those dumps, so the next ones are of a later time.
     flights_are_stale: bool,
+    pauses: Pauses,
+    /// It applies to the next snapshot.
+    waits_for_device: bool,
     stop: Option<Stop>,
     ended_at: Option<u64>,
     lost_peers: bool,
@@ -201,13 +205,18 @@ impl Replay {
                 pass.batches += 1;
             }),
             Record::PassEnd { pass } => self.pass(pass, |pass| pass.finished = true),
-            Record::Snapshot { at, site, waiting } => self.snapshot(
-                at,
-                Snapshot {
-                    stack: self.defined.stack(site)?,
-                    waiting,
-                },
-            ),
+            Record::Snapshot { at, site, waiting } => {
+                let (stack, waits_for_device) =
+                    (self.defined.stack(site)?, take(&mut self.waits_for_device));
+                self.snapshot(
+                    at,
+                    Snapshot {
+                        stack,
+                        waiting,
+                        waits_for_device,
+                    },
+                );
+            }
             Record::Raised {
                 at,
                 name: "KeyboardInterrupt",
@@ -231,7 +240,7 @@ impl Replay {
                 );
             }
             Record::Signal { at, signal } => _ = self.signalled(at, signal),
-            Record::Flight { bytes } => self.flight(bytes),
+            Record::Flight { bytes } => self.completions(Shown::Dump(bytes.into())),
             Record::Fact { at, json } => self.fact(at, serde_json::from_str(json).ok()?)?,
             Record::Progress {
                 at,
@@ -258,6 +267,10 @@ impl Replay {
         self.log.call_positions.push(self.log.events.len() as u32);
         self.log.events.push(Event::Call(self.calls.push(call)));
         self.lost_peers = false;
+        // A job that sets itself up again has dealt with its timeout.
+        if self.defined.signatures.get(call.signature).op == Op::Init {
+            self.log.timeout = None;
+        }
         if self.depth == Depth::Tables {
             self.trace.times.push(Timing {
                 issued: self.time(at),
@@ -330,6 +343,8 @@ impl Replay {
 
     fn snapshot(&mut self, at: u64, snapshot: Snapshot) {
         self.still_there(at);
+        let (since, position) = (self.time(self.latest_progress), self.log.events.len());
+        self.pauses.stood(since, self.time(at), position, &snapshot);
         // A stop may free a rank from its wait, and where it stood before is then the evidence.
         if self
             .stop
@@ -340,17 +355,23 @@ impl Replay {
         self.flights_are_stale = true;
     }
 
-    fn flight(&mut self, bytes: &[u8]) {
+    fn completions(&mut self, shown: Shown) {
         let (calls, in_teardown) = (self.calls.len(), self.in_teardown());
-        let replaces = take(&mut self.flights_are_stale) && !in_teardown;
+        let is_new_look = take(&mut self.flights_are_stale);
+        let replaces = is_new_look && !in_teardown;
         self.flights
             .retain(|flight| flight.calls == calls && !replaces);
-        self.flights.push(Flight {
-            bytes: bytes.into(),
+        let completions = Completions {
+            shown,
             calls,
             in_teardown,
             outdated: false,
-        });
+        };
+        if !in_teardown {
+            self.pauses
+                .saw(self.time(self.latest), &completions, is_new_look);
+        }
+        self.flights.push(completions);
     }
 
     fn still_there(&mut self, at: u64) {
@@ -374,6 +395,7 @@ impl Replay {
     fn progressed(&mut self, at: u64) {
         self.still_there(at);
         self.latest_progress = at;
+        self.pauses.end(self.time(at));
         self.stop.take_if(|stop| stop.is_shrugged_off(at));
         if self.stop.is_none() {
             self.trace.snapshot = None;
@@ -381,7 +403,8 @@ impl Replay {
     }
 
     fn in_teardown(&self) -> bool {
-        self.stop.is_some() || self.trace.ending.is_some() || self.lost_peers
+        let has_failed = self.lost_peers || self.log.timeout.is_some();
+        self.stop.is_some() || self.trace.ending.is_some() || has_failed
     }
 
     fn outdate_flights(&mut self) {
@@ -393,16 +416,11 @@ impl Replay {
     }
 
     fn signalled(&mut self, at: u64, signal: i32) -> &mut Stop {
-        let (calls, events, progress) = (
-            self.calls.len(),
-            self.log.events.len(),
-            self.latest_progress,
-        );
+        let (events, progress) = (self.log.events.len(), self.latest_progress);
         self.latest = at;
         self.stop.get_or_insert(Stop {
             at,
             signal,
-            calls,
             events,
             progress,
             is_fatal: false,
@@ -447,24 +465,23 @@ impl Replay {
         self.trace.span = Some((started, self.time(self.latest)));
         self.trace.limits.cut = !whole || self.continues;
         let signatures = take(&mut self.defined.signatures).into_values();
+        let sites = take(&mut self.defined.sites).into_values();
+        let tables = Tables {
+            signatures: &signatures,
+            sites: &sites,
+            groups: &self.trace.groups,
+        };
+        self.log.pauses = take(&mut self.pauses).finish(&self.calls.raw, tables);
         for flight in &self.flights {
-            self.log.last_call_retired |=
-                flight.apply(&mut self.calls.raw, &signatures, &self.trace.groups);
+            self.log.last_call_retired |= flight.apply(&mut self.calls.raw, tables);
         }
-        if let Some(stop) = self.stop.filter(|_| self.trace.ending.is_none()) {
+        let stop = self.stop.filter(|_| self.trace.ending.is_none());
+        if let Some(stop) = stop {
             (self.latest_progress, self.latest, self.ended_at) =
                 (stop.progress, stop.at, Some(stop.at));
             self.trace.ending = Some(Ending::Signalled {
                 signal: stop.signal,
             });
-            self.calls.truncate(stop.calls);
-            self.trace.times.truncate(stop.calls);
-            self.log.call_positions.truncate(stop.calls);
-            self.log.events.truncate(stop.events);
-            self.log
-                .times
-                .retain(|time| (time.position as usize) < stop.events);
-            self.log.rejections.retain(|&(call, _)| call < stop.calls);
         }
         self.log.last_progress = self.time(self.latest_progress);
         self.log.last_seen = self.time(self.ended_at.unwrap_or(self.latest));
@@ -477,12 +494,16 @@ impl Replay {
         let stream = Stream {
             calls: self.calls,
             signatures,
-            sites: self.defined.sites.into_values(),
+            sites,
         };
-        Some(Trace {
+        let mut trace = Trace {
             stream: Arc::new(stream),
             log: Some(Box::new(self.log)),
             ..self.trace
-        })
+        };
+        if let Some(stop) = stop {
+            trace.truncate(stop.events);
+        }
+        Some(trace)
     }
 }

@@ -3,7 +3,7 @@
 use super::Replay;
 use crate::journal::wire::numbers as wire;
 use crate::model::{
-    Declaration, Fingerprint, Holders, Layout, Line, NotFinite, Round, Shuffle, Size, Text,
+    Declaration, Fingerprint, Holders, Layout, Line, NotFinite, Round, Shuffle, Size, Sketch, Text,
 };
 
 impl Replay {
@@ -18,6 +18,7 @@ impl Replay {
             size: Size::Unknown,
             gradient: None,
             is_empty_table: false,
+            sketches: None,
         };
         let round = Round {
             step: sums.step.saturating_add(1),
@@ -50,6 +51,7 @@ impl Replay {
             },
             gradient: own.gradient,
             is_empty_table: own.is_empty_table,
+            sketches: own.sketches.map(|both| both.map(Sketch)),
         };
         let round = Round {
             step: round.step,
@@ -81,6 +83,7 @@ impl Replay {
             step: own.step,
             replicas: own.replicas,
             hash: own.hash,
+            sketch: own.sketch.map(Sketch),
         });
         self.log.numbers.declarations.extend(declaration);
     }

@@ -122,6 +122,9 @@ pub const ROWS: &[Row] = rows! {
     "[TC][", r"(?:Aborting process on rank [0-9]+ due to error|NCCL Last Error).*",
         "[TC][rank=1][name=0] Aborting process on rank 1 due to error - timeout watchdog detected operation error",
         |found| Some(Own(found.backend_error(0)));
+    "[TC][", r"CUDA error during (?:start|end) event query.*",
+        "[TC][rank=2][name=0] CUDA error during end event query: an illegal memory access was encountered (700)",
+        |found| Some(Own(found.backend_error(0)));
     "ast enqueued", r"last enqueued (?:NCCL)? work: (-?[0-9]+), last completed (?:NCCL)? work: (-?[0-9]+)",
         "[PG 0 Rank 1] Timeout at NCCL work: 31, last enqueued NCCL work: 58, last completed NCCL work: 30.",
         |found| Some(Own(found.counters(true)));
@@ -350,13 +353,17 @@ pub const ROWS: &[Row] = rows! {
     "NET/IB", r"NET/IB : .*(?:async fatal event:|event : port error|event: port error).*",
         "NCCL WARN NET/IB : mlx5_0:1 async fatal event: local catastrophic error",
         |found| Some(Own(found.network_error(1, Link)));
-    "onnect to ", r"[[:word:]]+ : [Cc]onnect to ([^<\s]+)<[0-9]+> .*(?:No route to host|Network is unreachable|Connection timed out).*",
+    "onnect to ", r"[[:word:]]+ : [Cc]onnect to ([^<\s]+)<[0-9]+> (?:failed|.*exceeded error retry count).*",
         "NCCL WARN socketStartConnect: Connect to 10.0.0.2<4312> failed : No route to host",
-        |found| Some(Own(found.network_error(1, SetUp)));
+        |found| {
+            let causes = ["No route to host", "Network is unreachable", "Connection timed out"];
+            let is_of_network = causes.iter().any(|cause| found.text(0).contains(cause));
+            is_of_network.then(|| Own(found.network_error(1, SetUp)))
+        };
     "interface found", r"(?:Bootstrap|NET/Socket) : no (?:socket)? interface found",
         "NCCL WARN Bootstrap : no socket interface found",
         |found| Some(Own(found.network_error(1, SetUp)));
-    "NCCL WARN", r"NCCL WARN (Cuda failure.*(?:out of memory|uncorrectable|illegal).*|Duplicate GPU detected.*|Error.*(?:shared memory segment|/dev/shm).*)",
+    "NCCL WARN", r"NCCL WARN (Cuda failure.*(?:out of memory|uncorrectable|illegal).*|Duplicate GPU detected.*|Multiple Ranks are using the same GPU.*|Error.*(?:shared memory segment|/dev/shm).*)",
         "node2:4242:4300 [3] alloc.h:124 NCCL WARN Cuda failure 2 'out of memory'",
         |found| Some(Own(found.backend_error(1)));
 
