@@ -2,7 +2,7 @@
 
 import pytest
 
-from tracediff._record.privacy import scrub
+from tracediff._record.privacy import without_secrets
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ from tracediff._record.privacy import scrub
 )
 def test_sizes_and_ordinary_words_stay(monkeypatch, arguments, message):
     monkeypatch.setattr("sys.argv", ["train.py", *arguments.split()])
-    assert scrub(message) == message
+    assert without_secrets(message) == message
 
 
 @pytest.mark.parametrize(
@@ -25,8 +25,4 @@ def test_sizes_and_ordinary_words_stay(monkeypatch, arguments, message):
 )
 def test_what_may_be_a_secret_goes(monkeypatch, arguments):
     monkeypatch.setattr("sys.argv", ["train.py", *arguments.split()])
-    assert scrub(f"refused {arguments.replace('=', ' ').split()[-1]}!") == "refused ***!"
-
-
-def test_an_error_reads_alike_wherever_its_objects_lie():
-    assert scrub(f"rank 1 is not in {object()!r}") == "rank 1 is not in <object object>"
+    assert without_secrets(f"refused {arguments.replace('=', ' ').split()[-1]}!") == "refused …!"

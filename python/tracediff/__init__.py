@@ -19,11 +19,12 @@ if TYPE_CHECKING:
     from tracediff._core import TracediffError
     from tracediff._findings import Cause, Collective, Finding
     from tracediff._record.block import record
+    from tracediff._record.external import collective
     from tracediff._report import Report
 
     __version__: str
 
-__all__ = ["Cause", "Collective", "Finding", "Report", "TracediffError", "analyze", "record"]
+__all__ = ["Cause", "Collective", "Finding", "Report", "TracediffError", "analyze", "collective", "record"]
 
 _HOMES = {
     "Cause": ("_findings", "Cause"),
@@ -32,6 +33,7 @@ _HOMES = {
     "Report": ("_report", "Report"),
     "TracediffError": ("_core", "TracediffError"),
     "analyze": ("_analyze", "analyze"),
+    "collective": ("_record.external", "collective"),
     "record": ("_record.block", "record"),
     "__version__": ("_core", "VERSION"),
 }

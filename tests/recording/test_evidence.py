@@ -169,7 +169,7 @@ raise ValueError(f"cannot log in with {os.environ['MY_API_KEY']}, {sys.argv[1:]}
     assert job.wait() == 1
     recorded = b"".join(path.read_bytes() for path in job.traces.rglob("*") if path.is_file())
     assert [word for word in (b"sk-12345", b"hunter2", b"opensesame", b"tensor([31337") if word in recorded] == []
-    assert (b"a remark in the source" in recorded) == keep_source
+    assert b"a remark in the source" not in recorded
     cause = tracediff.analyze(job.traces).findings[0].causes[0]
     assert (cause.file, cause.code is not None) == ("job.py", keep_source)
 

@@ -33,8 +33,8 @@ def test_a_missing_target_and_a_hook_that_fails_are_noted_and_the_rest_is_record
 def test_a_hook_that_fails_inside_the_jobs_import_does_not_reach_it(run):
     source = """
 import torch
-from tracediff._record import torch_versions, wrapping
-wrapping.wrap(torch_versions.Target("late", "Moved.method"), print)
+from tracediff._record import patches, torch_versions, wrapping
+wrapping.wrap(patches.Patches(), torch_versions.Target("late", "Moved.method"), print)
 open("late.py", "w").write("LOADED = True")
 from late import LOADED
 torch.distributed.init_process_group("gloo")

@@ -12,7 +12,7 @@ from typing import Any
 
 from tracediff import _ras
 from tracediff._attach import procfs, ranks, stacks
-from tracediff._core import TracediffError
+from tracediff._core import TracediffError, redact_source
 from tracediff._record import privacy, settings
 
 FORMAT_VERSION = 1
@@ -95,7 +95,7 @@ class _Watch:
         }
 
 
-def take(found: list[ranks.Rank], seconds: float, with_source: bool) -> str:
+def take(found: list[ranks.Rank], seconds: float, with_source: bool) -> tuple[str, list[str]]:
     """The snapshot, as JSON."""
     watches = [_Watch(rank) for rank in found]
     began_ns, began = time.time_ns(), time.monotonic()
@@ -108,7 +108,7 @@ def take(found: list[ranks.Rank], seconds: float, with_source: bool) -> str:
     if not any(watch.looks for watch in watches):
         raise TracediffError(f"cannot read the stacks of process {found[0].process.pid}: {watches[0].problem}")
     paths = {name: path for watch in watches for name, path in watch.sources().items()}
-    return json.dumps(
+    text = json.dumps(
         {
             "tracediff_snapshot": FORMAT_VERSION,
             "host": socket.gethostname(),
@@ -121,13 +121,14 @@ def take(found: list[ranks.Rank], seconds: float, with_source: bool) -> str:
             "addresses": _ras.own_addresses() if ncclras.result() else [],
         }
     )
+    return text, list(paths.values()) if with_source else []
 
 
 def _source(path: str) -> str:
     with contextlib.suppress(OSError, SyntaxError, UnicodeError):
         if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_SOURCE_BYTES:
             with tokenize.open(path) as file:
-                return file.read()
+                return redact_source(file.read())
     return ""
 
 

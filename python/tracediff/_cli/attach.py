@@ -5,6 +5,7 @@ import click
 
 from tracediff._cli import common, formats
 from tracediff._core import TracediffError
+from tracediff._permissions import restrict_file
 
 
 @click.command(cls=common.ExamplesFirst)
@@ -43,9 +44,10 @@ def attach(
     found = ranks.find(pids)
     if sys.stderr.isatty():
         common.say(f"watching {len(found)} of the job's processes for {watch:g} s")
-    text = snapshot.take(found, watch, with_source=not no_source)
+    text, quoted = snapshot.take(found, watch, with_source=not no_source)
     with tempfile.TemporaryDirectory() as folder:
         path = save or Path(folder, socket.gethostname())
+        restrict_file(path, quoted)
         path.write_text(text, encoding="utf-8")
         (report,) = common.read((str(path), *snapshot.other_evidence(found)))
         formats.finish(report, format_name, output, strict=False)

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import click
 
 from tracediff._analyze import Query
-from tracediff._core import TracediffError
+from tracediff._core import TracediffError, discover
+from tracediff._permissions import restrict_to_readers_of
 from tracediff._render import terminal
 from tracediff._report import Report
 
@@ -66,6 +67,7 @@ def say(message: str) -> None:
 
 
 def read(paths: tuple[str, ...], *, tables: bool = False, dask: str | None = None, **options: Any) -> list[Report]:
+    restrict_to_readers_of(discover(list(paths)))
     with _progress_bar() as progress, _executor(dask) as executor:
         return Query(list(paths), executor=executor, progress=progress, **options).reports(tables=tables)
 

@@ -86,5 +86,5 @@ def run(
             terminal.write(lines, sys.stderr)
 
     policy = Policy(on_stall == "kill", on_fault, keep_exit_status)
-    supervisor = Supervisor(Settings(source=not no_source, **options), policy, say, show)
-    sys.exit(supervisor.run(command, expect_ranks))
+    supervisor = Supervisor(command, Settings(source=not no_source, **options), policy, say, show)
+    sys.exit(supervisor.run(expect_ranks))

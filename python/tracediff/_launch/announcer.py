@@ -1,6 +1,8 @@
 """Passes each verdict on: to the terminal, to report.json, and to the command of `--on-fault`."""
 
 import contextlib
+import functools
+import operator
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -49,7 +51,8 @@ class Announcer:
 
     def announce(self, statement: Statement, *, prints: bool, is_judge: bool) -> None:
         with contextlib.suppress(OSError):
-            replace_json(self._folder / REPORT_NAME, statement.data)
+            mode = functools.reduce(operator.and_, (path.stat().st_mode for path in self._folder.glob("*.tdj")), 0o666)
+            replace_json(self._folder / REPORT_NAME, statement.data, mode)
         if prints:
             self._print_once(statement)
         if is_judge and statement.is_faulty and statement.gist != self._hooked:

@@ -58,10 +58,11 @@ class Alone:
         return [self._heartbeat]
 
 
-def replace_json(path: Path, data: object) -> None:
-    """A reader sees the old file or the new one, and never a part."""
+def replace_json(path: Path, data: object, mode: int = 0o600) -> None:
+    """A reader sees the old file or the new one, and never a part. A verdict may quote private source."""
     draft = path.with_name(f".{path.name}.{new_token()}")
     try:
+        draft.touch(mode)
         draft.write_text(json.dumps(data) + "\n", encoding="utf-8")
         os.replace(draft, path)
     finally:

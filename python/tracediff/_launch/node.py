@@ -12,7 +12,6 @@ from tracediff._core import Journal, Watcher
 from tracediff._launch.messages import Heartbeat, Verdict
 from tracediff._launch.tree import Tree, cpu_seconds, is_alive
 from tracediff._record import child_exits
-from tracediff._record.facts import write_fact
 
 _ANSWER_SECONDS = 2.0
 #: A job that still makes progress this long after a signal is not clearing up.
@@ -30,7 +29,7 @@ class Node:
         self._noted_exits: set[tuple[str, int, int]] = set()
 
     def note(self, fact: str, **values: object) -> None:
-        write_fact(self._journal, fact, **values)
+        self._journal.note(fact, **values)
 
     def told_to_stop(self, signal: int) -> None:
         self._told_to_stop, self.heartbeat.is_stopping = time.monotonic(), True

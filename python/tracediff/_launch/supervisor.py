@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import os
-import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,10 +13,13 @@ from tracediff._core import TracediffError
 from tracediff._launch.announcer import Announcer
 from tracediff._launch.job_name import job_name
 from tracediff._launch.judge import Judge
+from tracediff._launch.keeper import Keeper
 from tracediff._launch.meeting import FOLDER_NAME, SILENCE_SECONDS, Alone, Meeting, SharedFolder
 from tracediff._launch.messages import Statement
 from tracediff._launch.node import Node
 from tracediff._launch.request import read_request
+from tracediff._launch.signals import Relay
+from tracediff._launch.text_key import text_key
 from tracediff._launch.tree import Tree
 from tracediff._record.facts import new_token, open_journal
 from tracediff._record.settings import PARENT_VARIABLE, Settings
@@ -29,8 +30,6 @@ _POLL_SECONDS = 0.2
 _LONGEST_SHARED_POLL_SECONDS = 2.0
 #: A node whose job has ended waits this long for the others, which is enough to see that one has died.
 _LINGERING_SECONDS = SILENCE_SECONDS + 8
-_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-_FORWARDED = (*_STOPPING, "SIGUSR1", "SIGUSR2")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +45,21 @@ class Supervisor:
     """`say` and `show` are given a message and the lines of a report to print."""
 
     def __init__(
-        self, settings: Settings, policy: Policy, say: Callable[[str], None], show: Callable[[list[Line]], None]
+        self,
+        command: Sequence[str],
+        settings: Settings,
+        policy: Policy,
+        say: Callable[[str], None],
+        show: Callable[[list[Line]], None],
     ) -> None:
         launch = f"{time.strftime('%Y%m%d-%H%M%S')}-{new_token()[:6]}"
         self._folder = Path(settings.folder, launch)
-        self._settings = dataclasses.replace(settings, folder=str(self._folder.absolute()), launch=launch)
-        self._policy, self._say = policy, say
+        # Both start a process, which the tree must not take for the job's.
+        self._keeper, self._relay = Keeper(), Relay(command)
         self._tree = Tree()
+        place = {"folder": str(self._folder.absolute()), "launch": launch, "keeper": self._keeper.name}
+        self._settings = dataclasses.replace(settings, **place)  # type: ignore[arg-type]
+        self._command, self._policy, self._say = command, policy, say
         self._announcer = Announcer(self._folder, policy.on_fault, self._tree, say, show)
         self._node: Node | None = None
         self._judge: Judge | None = None
@@ -60,12 +67,20 @@ class Supervisor:
         self._killed = False
         self._noted_job = ""
 
-    def run(self, command: Sequence[str], expect_ranks: int | None) -> int:
-        job = self._start(command, self._prepare(command, expect_ranks))
+    def run(self, expect_ranks: int | None) -> int:
+        name = job_name(self._command, self._settings.run_id)
+        meeting_place = None if name is None else self._folder.parent / FOLDER_NAME / name
+        with contextlib.closing(self._relay), text_key(meeting_place) as key:
+            self._settings = dataclasses.replace(self._settings, text_key=key)
+            return self._see_through(
+                self._start(self._command, self._prepare(self._command, expect_ranks)), meeting_place
+            )
+
+    def _see_through(self, job: "subprocess.Popen[bytes]", meeting_place: Path | None) -> int:
         statement = None
         if self._node is not None:
             try:
-                statement = self._watch(job, self._node, self._meet(command, self._node))
+                statement = self._watch(job, self._node, self._meet(meeting_place, self._node))
             # A panic in the core is no `Exception`.
             except BaseException as error:
                 self._say(f"warning: no longer watching, and the job goes on: {error}")
@@ -95,26 +110,14 @@ class Supervisor:
                 (self._folder / "launcher.tdj").unlink()
                 self._folder.rmdir()
             raise TracediffError(f"cannot run {command[0]}: {error.strerror}") from error
-
-        def forward(number: int, frame: object) -> None:
-            if signal.Signals(number).name in _STOPPING and self._node is not None:
-                self._node.told_to_stop(number)
-            # A terminal sends its keys' signals to the job as well.
-            if number not in (signal.SIGINT, signal.SIGQUIT) or not _is_in_foreground():
-                job.send_signal(number)
-
-        for name in _FORWARDED:
-            # Under nohup, a signal that is ignored stays so.
-            if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-                signal.signal(getattr(signal, name), forward)
+        self._relay.start(job, self._node.told_to_stop if self._node else lambda _: None)
         return job
 
-    def _meet(self, command: Sequence[str], node: Node) -> Meeting:
-        name = job_name(command, self._settings.run_id)
-        if name is None:
+    def _meet(self, place: Path | None, node: Node) -> Meeting:
+        if place is None:
             return Alone(node.heartbeat)
         self._poll_seconds = max(_POLL_SECONDS, min(self._settings.stall_after / 30, _LONGEST_SHARED_POLL_SECONDS))
-        meeting = SharedFolder(self._folder.parent / FOLDER_NAME / name, node.heartbeat)
+        meeting = SharedFolder(place, node.heartbeat)
 
         # The others must not take this node for dead while it analyses, or waits for its ranks to die.
         def keep_beating() -> None:
@@ -140,6 +143,7 @@ class Supervisor:
         self._tree.reap_orphans(job.pid)
         if job.returncode < 0:
             node.note("process_killed", host=node.heartbeat.host, pid=job.pid, signal=-job.returncode)
+        self._keeper.wait_for_ended_ranks()
         node.poll()
         node.end(_as_shells_give_it(job.returncode))
         statement = self._last_statement(node, meeting)
@@ -205,10 +209,3 @@ class Supervisor:
 
 def _as_shells_give_it(status: int) -> int:
     return 128 - status if status < 0 else status
-
-
-def _is_in_foreground() -> bool:
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            return os.tcgetpgrp(stream.fileno()) == os.getpgrp()
-    return False

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from tracediff._record import graphs, models, torch_versions
-from tracediff._record.facts import write_fact
 from tracediff._record.session import Session
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
@@ -38,7 +37,7 @@ def _by_group_and_device(optimizer: Any) -> dict[tuple[str, Any], list[tuple[str
 def _write(session: Session, step: int, group: str, names: list[str], sums: Any) -> None:
     # The sum of a scalar is its value, and a recording holds no values.
     hashed = [zlib.crc32(str(total).encode()) for total in sums.tolist()]
-    write_fact(session.journal, "checksums", step=step, group=group, parameters=list(zip(names, hashed, strict=True)))
+    session.journal.note("checksums", step=step, group=group, parameters=list(zip(names, hashed, strict=True)))
 
 
 def _sum_of_bits(tensor: Any) -> Any:

@@ -5,12 +5,13 @@ import json
 import os
 from pathlib import Path
 
+from tracediff._record.patches import Patches, Probe
 from tracediff._record.settings import VARIABLE
 
 _SUFFIX = ".exits"
 
 
-def watch() -> None:
+def watch(patches: Patches) -> None:
     """In a launcher, before it imports `subprocess`, which keeps its own reference to the function."""
     original, folder = os.waitpid, json.loads(os.environ[VARIABLE])["folder"]
 
@@ -21,7 +22,7 @@ def watch() -> None:
                 file.write(f"{child} {os.WTERMSIG(status)}\n")
         return child, status
 
-    os.waitpid = waitpid
+    patches.set(os, "waitpid", waitpid)
 
 
 def read(folder: Path) -> set[tuple[str, int, int]]:
@@ -38,3 +39,11 @@ def remove(folder: Path) -> None:
     for path in folder.glob(f"*{_SUFFIX}"):
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+PROBE = Probe(
+    "exits of ranks",
+    install=watch,
+    changes="Wraps `os.waitpid` in a launcher such as torchrun, to learn which signal killed a rank.",
+    versions="Under `tracediff run`",
+)

@@ -5,7 +5,6 @@ import threading
 from tracediff._core import Journal
 from tracediff._record import torch_versions
 from tracediff._record.device_queue import DeviceQueue
-from tracediff._record.facts import write_fact
 from tracediff._record.numbers.fetching import Fetches, unseen
 
 #: A dump takes milliseconds, unless the driver itself is stuck.
@@ -41,7 +40,7 @@ class Completions:
             if saved != self._saved or not only_if_changed:
                 unfinished = [self._journal.flight(dump) for dump in dumps]
                 if replays is not None:
-                    write_fact(self._journal, "graph_replays", **replays._asdict())
+                    self._journal.note("graph_replays", **replays._asdict())
                 self._saw_unfinished_calls = any(unfinished) or bool(replays and replays.unfinished)
             with unseen():
                 self._fetches.collect()

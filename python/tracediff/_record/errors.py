@@ -27,9 +27,17 @@ def is_interruption(error: BaseException) -> bool:
     if not issubclass(type(error), Exception):
         return type(error).__name__ != "PanicException"
     # Another thread can only inject a class, which Python then calls without arguments.
-    if not _arguments(error) and type(error) is not MemoryError:
+    if not _arguments(error) and type(error) not in (MemoryError, StopIteration) and not was_raised_by_statement(error):
         return True
     return any(map(_is_handler, _others_frames(error)))
+
+
+def was_raised_by_statement(error: BaseException) -> bool:
+    """By `raise` or `assert`, and not by native code or from another thread."""
+    import opcode
+
+    entries = _entries(error)
+    return bool(entries) and entries[-1].tb_frame.f_code.co_code[entries[-1].tb_lasti] == opcode.opmap["RAISE_VARARGS"]
 
 
 def _others_frames(error: BaseException) -> list[FrameType]:
@@ -95,10 +103,14 @@ def _arguments(error: BaseException) -> tuple[object, ...]:
     return arguments
 
 
-def _traceback(error: BaseException) -> list[tuple[FrameType, int]]:
+def _entries(error: BaseException) -> list[TracebackType]:
     entry: TracebackType | None = vars(BaseException)["__traceback__"].__get__(error)
     entries = []
     while entry is not None:
-        entries.append((entry.tb_frame, entry.tb_lineno or 0))
+        entries.append(entry)
         entry = entry.tb_next
     return entries
+
+
+def _traceback(error: BaseException) -> list[tuple[FrameType, int]]:
+    return [(entry.tb_frame, entry.tb_lineno or 0) for entry in _entries(error)]

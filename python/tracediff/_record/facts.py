@@ -1,6 +1,5 @@
-"""Writes a journal's facts. Shared by the ranks and by `tracediff run`, so it does not import torch."""
+"""Opens a journal. Shared by the ranks and by `tracediff run`, so it does not import torch."""
 
-import json
 import os
 import socket
 import sysconfig
@@ -8,10 +7,6 @@ import time
 
 from tracediff._core import Journal
 from tracediff._record.settings import Settings
-
-# Facts that a journal repeats when it wraps; the rest describe a moment.
-_PASSING = {"checksums", "memory", "fingerprints", "not_finite", "declared_equal", "shuffle", "batch"}
-_PASSING |= {"timed_out", "graph_replays", "waits_for_device"}
 
 
 def open_journal(settings: Settings, path: str, token: str, attempt: int = 0) -> Journal:
@@ -21,12 +16,8 @@ def open_journal(settings: Settings, path: str, token: str, attempt: int = 0) ->
     identity |= {"host": socket.gethostname(), "pid": os.getpid()}
     # The journal's clock is already running, and profiler events are matched to steps by it.
     started_ns = time.time_ns() - round(journal.progress()[1] * 1e9)
-    write_fact(journal, "process", identity=identity, started_ns=started_ns)
+    journal.note("process", identity=identity, started_ns=started_ns)
     return journal
-
-
-def write_fact(journal: Journal, fact: str, **values: object) -> None:
-    journal.fact(json.dumps({"fact": fact, **values}), fact not in _PASSING)
 
 
 def new_token() -> str:

@@ -1,11 +1,13 @@
 """The process groups that a session knows, each with its id in the journal."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tracediff._record import devices, torch_versions
+from tracediff._core import HookCount
+from tracediff._record import devices, native_kernel, torch_versions
 from tracediff._record.numbers.fetching import unseen
 from tracediff._record.session import Session
 
@@ -26,10 +28,16 @@ class Route:
     group_size: int
     backend: str
     device: str
-    #: Set where torch's number for a call is this group's `hook_count`.
-    hook_counter: "Group | None"
+    #: Set where the Flight Recorder's hook numbers the calls.
+    hook_count: HookCount | None
     #: Otherwise these steps lead from the process group to the backend's own count.
     backend_count: list[Callable[[Any], Any]]
+    #: The addresses of the backend's function that gives that count, and of the backend.
+    native_count: tuple[int, int] | None = None
+    #: That of the C++ object.
+    group_address: int = 0
+    #: The addresses hold while this lives.
+    reference: "weakref.ref[Any] | None" = None
 
 
 @dataclass
@@ -41,7 +49,7 @@ class Group:
     predates_recording: bool = False
     routes: dict[str, Route] = field(default_factory=dict)
     #: The collectives that the Flight Recorder's hook has counted, over all the group's backends.
-    hook_count: int = 0
+    hook_count: HookCount = field(default_factory=lambda: HookCount(0))
     gpu_is_known: bool = False
 
 
@@ -78,7 +86,8 @@ def lookup(session: Session, process_group: Any, device: Any) -> Group | None:
 
 
 def route(session: Session, group: Group, process_group: Any, device: Any) -> Route:
-    if (known := group.routes.get(device.type)) is None:
+    known = group.routes.get(device.type)
+    if known is None or known.reference is None or known.reference() is not process_group:
         known = group.routes[device.type] = _new_route(session, group, process_group, device)
     return known
 
@@ -87,6 +96,10 @@ def _new_route(session: Session, group: Group, process_group: Any, device: Any) 
     backend = torch_versions.backend_name(process_group, device)
     session.completions.backends.add(backend)
     route = _numbered_route(session, group, process_group, device, backend)
+    route.reference = weakref.ref(process_group, session.journal.forget_calls)
+    if native_kernel.is_in_use and torch_versions.group_named(group.key.name) is process_group:
+        route.group_address = torch_versions.address_of(process_group)
+        route.native_count = torch_versions.native_backend_count(process_group, device) if route.backend_count else None
     session.timeouts.watch(group.key.name, device, route.group_id)
     return route
 
@@ -100,7 +113,7 @@ def _numbered_route(session: Session, group: Group, process_group: Any, device: 
     backends = dict(pair.partition(":")[::2] for pair in registered.backends.split(","))
     if registered.has_flight_hook and group.predates_recording and not group.routes:
         names = {torch_versions.backend_name(process_group, kind) for kind in backends}
-        group.hook_count = torch_versions.flight_hook_count(group.key.name, sorted(names))
+        group.hook_count = HookCount(torch_versions.flight_hook_count(group.key.name, sorted(names)))
     group_id = group.id
     # In a group such as `cpu:gloo,cuda:nccl`, each backend pairs its own calls.
     if device.type == "cpu" and "cpu" in backends and len(set(backends.values())) > 1:
@@ -110,7 +123,7 @@ def _numbered_route(session: Session, group: Group, process_group: Any, device: 
     is_hooked = registered.has_flight_hook and not torch_versions.is_skipped_by_flight_hook(
         backends.get(device.type, backend)
     )
-    return Route(group_id, len(group.key.ranks), backend, device.type, group if is_hooked else None, steps)
+    return Route(group_id, len(group.key.ranks), backend, device.type, group.hook_count if is_hooked else None, steps)
 
 
 def note_device(session: Session, group: Group, device: Any) -> None:

@@ -4,13 +4,13 @@ import sys
 from typing import Any
 
 from tracediff._core import Journal
-from tracediff._record import errors, privacy
+from tracediff._record import messages
 
 
 def note(journal: Journal, error: BaseException | None) -> None:
     """It applies to the next call or snapshot."""
     if error is not None:
-        journal.handling(type(error).__name__, privacy.scrub(errors.message_of(error).strip()))
+        journal.handling(type(error).__name__, messages.redacted(journal, error))
 
 
 def in_thread(thread: int) -> BaseException | None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from tracediff._record import models, origins, torch_versions
-from tracediff._record.facts import write_fact
 from tracediff._record.numbers.digests import of_text
 from tracediff._record.session import Session
 
@@ -27,6 +26,7 @@ def describe(session: Session, replicas: models.Replicas) -> None:
     state.described += 1
     if state.described > _MOST_MODELS or not replicas.members:
         return
+    suffix = f" of model {replicas.number}" if replicas.number > 1 else ""
     wrapped_at = session.journal.user_line()
     for are_buffers, listed in ((False, torch_versions.parameters_of), (True, torch_versions.buffers_of)):
         entries = [
@@ -38,4 +38,4 @@ def describe(session: Session, replicas: models.Replicas) -> None:
         names = [name for name, _ in entries]
         hashes = {"order": of_text(names), "names": of_text(sorted(names)), "replicas": replicas.members}
         first = entries[:_MOST_NAMES]
-        write_fact(session.journal, "layout", model=replicas.suffix, are_buffers=are_buffers, first=first, **hashes)
+        session.journal.note("layout", model=suffix, are_buffers=are_buffers, first=first, **hashes)

@@ -3,12 +3,13 @@
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tracediff._record import errors, guard, worker_stacks
+from tracediff._record.patches import Patches, Probe
 from tracediff._record.session import Session
 from tracediff._record.settings import PARENT_VARIABLE, Settings
 
@@ -17,6 +18,8 @@ _RANK_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_W
 #: The session of this process, if it is recording.
 current: Session | None = None
 _settings: Settings | None = None
+_probes: Sequence[Probe] = ()
+_patches = Patches()
 _is_helper = False
 _missing_hooks: list[str] = []
 
@@ -28,14 +31,20 @@ def recording(action: Callable[..., Any], *arguments: Any) -> Any:
     return guard.shielded(action, session, *arguments) if session is not None and session.journal.is_open else None
 
 
+def with_session(action: Callable[..., Any], *arguments: Any) -> Any:
+    """The same, for a caller that is already shielded."""
+    session = current
+    return action(session, *arguments) if session is not None and session.journal.is_open else None
+
+
 def is_armed() -> bool:
     return _settings is not None
 
 
-def arm(settings: Settings, *, at_once: bool) -> None:
+def arm(settings: Settings, probes: Sequence[Probe], patches: Patches, *, at_once: bool) -> None:
     """Recording starts now in a launcher's rank, else when the process first acts as one."""
-    global _settings, _is_helper
-    _settings = settings
+    global _settings, _probes, _patches, _is_helper
+    _settings, _probes, _patches = settings, probes, patches
     parent, _, parents_place = os.environ.get(PARENT_VARIABLE, "").partition(" ")
     is_like_parent = bool(parent) and parents_place == _launched_as()
     _is_helper = not at_once and (is_like_parent or "--multiprocessing-fork" in sys.orig_argv)
@@ -52,8 +61,12 @@ def _launched_as() -> str:
 def disarm(error: BaseException | None) -> None:
     global _settings
     _settings = None
-    finish(error)
-    os.environ.pop(PARENT_VARIABLE, None)
+    try:
+        finish(error)
+    finally:
+        os.environ.pop(PARENT_VARIABLE, None)
+        _missing_hooks.clear()
+        guard.shielded(_patches.remove)
 
 
 def note_missing_hook(name: str) -> None:
@@ -93,8 +106,8 @@ def _start(place: tuple[int, int] | None) -> None:
     os.environ[PARENT_VARIABLE] = f"{os.getpid()} {_launched_as()}"
     # multiprocessing ends a forked child without running atexit.
     if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, finish, exitpriority=-100)
-    recording(Session.begin)
+        _patches.on_removal(multiprocessing.util.Finalize(None, finish, exitpriority=-100).cancel)
+    recording(Session.begin, _probes)
     recording(_describe_missing_hooks)
     if parent not in (None, os.getpid()):
         recording(lambda session: session.describe(started_by=parent))

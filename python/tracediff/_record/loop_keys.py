@@ -7,7 +7,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from tracediff._record import errors, privacy
-from tracediff._record.frames import read_local
+from tracediff._record.frames import is_function, read_local
 from tracediff._record.session import Session
 
 #: The collective may sit in a helper or two that the loop calls.
@@ -21,16 +21,26 @@ class _Loop(NamedTuple):
     over_mapping: bool
 
 
-def current(session: Session) -> tuple[tuple[CodeType, int, str, str] | None, bool]:
-    """The key, and whether the loop has a variable that could hold one."""
+class Keyed(NamedTuple):
+    key: tuple[CodeType, int, str, str] | None = None
+    #: The next call from the same stack may have another key.
+    varies: bool = False
+    #: The function and the variable whose string the key is.
+    decided_by: tuple[CodeType, str] | None = None
+
+
+def current(session: Session) -> Keyed:
     for frame in session.journal.user_frames(_FRAMES):
-        loop = _innermost_loop(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_firstlineno)
-        if loop is not None:
-            key = read_local(frame, loop.variable) if loop.variable else None
-            if type(key) is str or (type(key) is int and loop.over_mapping):
-                return (frame.f_code, loop.line, loop.variable, _describe(key, session.settings.source)), True
-            return None, bool(loop.variable)
-    return None, False
+        code = frame.f_code
+        loop = _innermost_loop(code.co_filename, frame.f_lineno, code.co_firstlineno)
+        if loop is None:
+            continue
+        key = read_local(frame, loop.variable) if loop.variable else None
+        if type(key) is str or (type(key) is int and loop.over_mapping):
+            decided_by = (code, loop.variable) if type(key) is str and is_function(frame) else None
+            return Keyed((code, loop.line, loop.variable, _describe(key, session.settings.source)), True, decided_by)
+        break
+    return Keyed()
 
 
 _describe = functools.lru_cache(maxsize=4096)(privacy.describe_key)

@@ -4,7 +4,6 @@ import mmap
 
 from tracediff._core import Journal
 from tracediff._record import errors
-from tracediff._record.facts import write_fact
 
 _NOTABLE_CHANGE = 0.05
 #: It is also repeated after this many looks, since a journal that wraps drops it.
@@ -26,4 +25,4 @@ class MemoryUse:
         now = resident_bytes()
         if now and (abs(now - self._noted) > _NOTABLE_CHANGE * now or self._looks > _LOOKS_BETWEEN_REPEATS):
             self._noted, self._looks = now, 0
-            write_fact(self._journal, "memory", resident_bytes=now)
+            self._journal.note("memory", resident_bytes=now)

@@ -22,9 +22,7 @@ class Replicas:
     module: "weakref.ref[Any]"
     group: str
     #: Tells apart several models on one group.
-    suffix: str
-    #: In the current backward pass.
-    buckets_reduced: int = 0
+    number: int
     #: Stands for the ranks of its group, or is 0 if those are not known.
     members: int = 0
     #: The parameters that the model had when it was wrapped, if that was seen.
@@ -86,17 +84,12 @@ def note_ddp(ddp: object, number: int = 1) -> Replicas:
         if known.module() is ddp:
             return known
     group = getattr(objects.attributes(ddp).get("process_group"), "group_name", "")
-    replicas = Replicas(weakref.ref(ddp), group, f" of model {number}" if number > 1 else "")
+    replicas = Replicas(weakref.ref(ddp), group, number)
     if (registered := torch_versions.registered_group(group)) is not None:
         replicas.members = of_text(sorted(registered.ranks))
     _replicas[:] = [*(known for known in _replicas if known.module() is not None), replicas]
     _outdated = True
     return replicas
-
-
-def restart_bucket_counts() -> None:
-    for replicas in _replicas:
-        replicas.buckets_reduced = 0
 
 
 def fsdp_unit_name(unit: Any) -> str | None:
@@ -129,9 +122,14 @@ def describe(tensor: Any) -> Parameter:
     return _parameters.get(id(tensor)) or Parameter(f"a parameter of shape {list(torch_versions.shape_of(tensor))}")
 
 
+def known_names() -> list[str]:
+    return [parameter.name for parameter in _parameters.values()]
+
+
 def parameter_groups(optimizer: object) -> list[dict[Any, Any]]:
     groups = objects.attributes(optimizer).get("param_groups")
-    return [dict(objects.items(group)) for group in groups] if type(groups) is list else []
+    listed = groups if type(groups) is list else []
+    return [{key: value for key, value in objects.items(group) if type(key) is str} for group in listed]
 
 
 def stepped_by(optimizer: object) -> list[Any]:

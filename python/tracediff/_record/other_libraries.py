@@ -4,7 +4,6 @@ import sys
 
 from tracediff._core import Journal
 from tracediff._record import objects
-from tracediff._record.facts import write_fact
 
 #: Each module that communicates, and its name in a report.
 _LIBRARIES = {
@@ -39,4 +38,4 @@ class OtherLibraries:
     def note(self, *names: str) -> None:
         if not self._noted.issuperset(names):
             self._noted = self._noted.union(names)
-            write_fact(self._journal, "setup", values={"other_libraries": sorted(self._noted)})
+            self._journal.note("setup", values={"other_libraries": sorted(self._noted)})

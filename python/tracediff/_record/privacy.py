@@ -1,9 +1,11 @@
-"""Recordings get attached to bug reports, so nothing from the environment or the command line gets in unasked."""
+"""What a recording may take from the environment. The core's `privacy` module has the rules for source and messages."""
 
 import hashlib
 import os
 import re
 import sys
+
+from tracediff._core import is_plain_name, names_a_secret
 
 ALLOWED_VARIABLES = (
     "RANK",
@@ -20,12 +22,11 @@ ALLOWED_VARIABLES = (
 #: Any value of this length might be a secret. Shorter ones would blank out ordinary words, so they count only where
 #: their name says so.
 _SHORTEST_SECRET, _SHORTEST_NAMED_SECRET = 8, 4
-#: `HF_TOKEN`, `--apiKey` and `SECRET_NAME`, but not `--max_tokens` or `TOKENIZERS_PARALLELISM`.
-_SENSITIVE_NAME = re.compile(r"(key|token|auth|pass)(?!(?-i:[a-z]))(?!S|IZ)|secret|passw|passph|cred", re.IGNORECASE)
 #: A short number is a size or an id, as in `--pad_token 2048`, unless it is called a password.
 _PASSWORD_NAME = re.compile(r"(pass(word|wd|code|phrase)?|secret|(?<![a-z])pin)$", re.IGNORECASE)
 _NUMBERS = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?([,x ]+[-+]?[\d.]+(e[-+]?\d+)?)*")
-_MAX_MESSAGE = 2000
+#: A job may take a secret out of its environment once it has read it.
+_FIRST_ENVIRONMENT = dict(os.environ)
 
 
 def allowed_environment() -> dict[str, str]:
@@ -33,29 +34,31 @@ def allowed_environment() -> dict[str, str]:
 
 
 def _secrets() -> list[str]:
-    arguments = sys.argv[1:]
-    named = [(name, value) for name, value in os.environ.items() if name not in ALLOWED_VARIABLES]
+    arguments, variables = sys.argv[1:], [*_FIRST_ENVIRONMENT.items(), *os.environ.items()]
+    named = [(name, value) for name, value in variables if name not in ALLOWED_VARIABLES]
     named += zip(["", *arguments], arguments, strict=False)
     named += [(name, value) for name, _, value in (word.partition("=") for word in arguments)]
+    # The password of a URL, and the fields of JSON.
+    for _, value in list(named):
+        named += [("password", part) for part in re.findall(r"://[^/@\s]*?:([^/@\s]+)@", value)]
+        named += re.findall(r'"(\w+)":\s*"?([^",}]+)', value)
     return sorted({value for name, value in named if may_be_secret(name, value)}, key=len, reverse=True)
 
 
 def may_be_secret(name: str, value: str) -> bool:
     if len(value) < _SHORTEST_NAMED_SECRET:
         return False
-    is_long, is_sensitive = len(value) >= _SHORTEST_SECRET, bool(_SENSITIVE_NAME.search(name))
+    is_long, is_named = len(value) >= _SHORTEST_SECRET, names_a_secret(name)
     if _NUMBERS.fullmatch(value):
-        return bool(_PASSWORD_NAME.search(name)) or (is_long and is_sensitive) or len(value) >= 2 * _SHORTEST_SECRET
-    return is_long or is_sensitive
+        return bool(_PASSWORD_NAME.search(name)) or (is_long and is_named) or len(value) >= 2 * _SHORTEST_SECRET
+    return is_long or is_named
 
 
-def scrub(message: str) -> str:
+def without_secrets(text: str) -> str:
+    """For a secret that looks like an ordinary word or number."""
     for secret in _secrets():
-        message = message.replace(secret, "***")
-    message = re.sub(r"tensor\(\[.*?\][^()]*\)", "tensor(...)", message[: 4 * _MAX_MESSAGE], flags=re.DOTALL)
-    # An address would make one error look different on each rank.
-    message = re.sub(r" at 0x[0-9a-f]+>", ">", message)
-    return message[:_MAX_MESSAGE].encode(errors="replace").decode()
+        text = text.replace(secret, "…")
+    return text.encode(errors="replace").decode()
 
 
 def digest(text: str) -> str:
@@ -63,7 +66,18 @@ def digest(text: str) -> str:
 
 
 def describe_key(key: str | int, readable: bool) -> str:
-    """A loop's key as text, if it looks like a name; otherwise just enough to compare it."""
+    """A loop's key, if it is a name. Of any other, one byte of a hash: enough to show an order, and to identify none."""
     text = str(key)
-    is_name = readable and re.fullmatch(r"[\w./-]{1,40}", text) and scrub(text) == text
-    return repr(key) if is_name else f"<{digest(text)}>"
+    is_name = readable and without_secrets(text) == text and is_plain_name(text)
+    return repr(key) if is_name else f"<{digest(text)[:2]}>"
+
+
+def text_key(given: str, folder: str) -> int:
+    """Without `tracediff run`, only the ranks of one host share a secret: the id of its boot."""
+    if not given:
+        try:
+            with open("/proc/sys/kernel/random/boot_id", "rb") as boot:
+                given = hashlib.sha256(boot.read() + os.fsencode(folder)).hexdigest()
+        except OSError:
+            given = os.urandom(16).hex()
+    return int(given[:32], 16)

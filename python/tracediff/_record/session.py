@@ -5,21 +5,23 @@ import platform
 import socket
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from tracediff._record import errors, privacy
+from tracediff._core import Tracer
+from tracediff._record import backlog, errors, messages, privacy
 from tracediff._record.completions import Completions
 from tracediff._record.device_queue import DeviceQueue
-from tracediff._record.facts import new_token, open_journal, write_fact
+from tracediff._record.facts import new_token, open_journal
 from tracediff._record.numbers.fetching import Fetches, unseen
 from tracediff._record.other_libraries import OtherLibraries
+from tracediff._record.patches import Patches, Probe
 from tracediff._record.profiler import Profiler
 from tracediff._record.settings import Settings
 from tracediff._record.stack_file import StackFile
 from tracediff._record.timeouts import Timeouts
-from tracediff._record.tracing import Tracing
 from tracediff._record.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -33,12 +35,13 @@ class Session:
         if not settings.launch:
             os.makedirs(settings.folder, exist_ok=True)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        self.journal = open_journal(settings, f"{stem}.tdj", self.token, int(attempt) if attempt.isdigit() else 0)
+        self._path = f"{stem}.tdj"
+        self.journal = open_journal(settings, self._path, self.token, int(attempt) if attempt.isdigit() else 0)
         self.has_joined = False
         self.steps = 0
         #: The thread that began the recording. Its lines are followed, and its stack is taken at a stall.
         self.thread = threading.get_ident()
-        #: What each hook keeps for the length of a session, under its own class.
+        #: What each probe keeps for the length of a session, under its own class.
         self._states: dict[type, Any] = {}
         self._setup: dict[str, object] = {}
         self._reported: int | None = None
@@ -46,13 +49,16 @@ class Session:
         self.fetches, self.device_queue = Fetches(), DeviceQueue()
         self.completions = Completions(self.journal, self.device_queue, self.fetches)
         self.timeouts, self.other_libraries = Timeouts(self.journal), OtherLibraries(self.journal)
-        self._tracing = Tracing(self.journal)
-        self._stack_file = StackFile(f"{stem}.stacks", self.token)
+        self.stack_file = StackFile(f"{stem}.stacks", self.token)
+        self.tracer: Tracer | None = None
+        self._patches = Patches()
         self.watchdog = Watchdog(
-            self.journal, settings, self.profiler, self.completions, self.timeouts, self._stack_file, self._look_around
+            self.journal, settings, self.profiler, self.completions, self.timeouts, self.stack_file, self._look_around
         )
 
-    def begin(self) -> None:
+    def begin(self, probes: Sequence[Probe]) -> None:
+        self.journal.make_current()
+        backlog.share(self.journal, self._path, self.settings.keeper, self._patches)
         if self.place is not None:
             self.join(self.place, "")
         self.describe(
@@ -62,12 +68,10 @@ class Session:
             environment=privacy.allowed_environment(),
             stall_after=self.settings.stall_after,
             scoped=not self.settings.launch,
-            stack_signal=self._stack_file.open(),
         )
-        self.watchdog.start()
-        if self.settings.detail != "collectives":
-            self.profiler.start()
-            self._tracing.start()
+        for probe in probes:
+            if probe.start is not None:
+                probe.start(self, self._patches)
 
     def state(self, kind: type[T]) -> T:
         state: T | None = self._states.get(kind)
@@ -75,13 +79,13 @@ class Session:
 
     def join(self, place: tuple[int, int], rendezvous: str) -> None:
         self.place = self.profiler.place = place
-        write_fact(self.journal, "joined", rank=place[0], world_size=place[1], rendezvous=rendezvous)
+        self.journal.note("joined", rank=place[0], world_size=place[1], rendezvous=rendezvous)
 
     def describe(self, **values: object) -> None:
         """Adds to what the journal says of this process's set-up."""
         if changed := {key: value for key, value in values.items() if self._setup.get(key) != value}:
             self._setup |= changed
-            write_fact(self.journal, "setup", values=changed)
+            self.journal.note("setup", values=changed)
 
     def report_error(self, error: BaseException | None = None) -> None:
         """Records an uncaught exception. The interpreter leaves it in `sys.last_value`, and so does pytest."""
@@ -90,8 +94,7 @@ class Session:
         if error is None or issubclass(type(error), SystemExit) or id(error) == self._reported:
             return
         self._reported = id(error)
-        message = privacy.scrub(errors.message_of(error).strip())
-        self.journal.raised(errors.places_of(error), type(error).__name__, message)
+        self.journal.raised(errors.places_of(error), type(error).__name__, messages.redacted(self.journal, error))
 
     def _look_around(self) -> None:
         """Records what no hook sees."""
@@ -100,30 +103,29 @@ class Session:
 
     def end(self, error: BaseException | None) -> None:
         try:
-            self._tracing.stop()
             self.watchdog.stop()
-            self.timeouts.check()
-            self.other_libraries.look()
-            self.report_error(error)
-            with unseen():
-                self.fetches.collect()
-            failed = self._tracing.exit_failed
-            if error is not None and issubclass(type(error), SystemExit):
-                failed = errors.is_failing_exit(error)
-            write_fact(self.journal, "exited", failed=failed)
-            if self._reported is not None:
-                self.completions.save()
+            self._write_ending(error)
         finally:
             try:
-                self.profiler.close()
-                self._stack_file.close()
+                self._patches.remove()
             finally:
                 self.journal.close()
 
+    def _write_ending(self, error: BaseException | None) -> None:
+        self.timeouts.check()
+        self.other_libraries.look()
+        self.report_error(error)
+        with unseen():
+            self.fetches.collect()
+        failed = self.tracer is not None and self.tracer.exit_failed
+        if error is not None and issubclass(type(error), SystemExit):
+            failed = errors.is_failing_exit(error)
+        self.journal.note("exited", failed=failed)
+        if self._reported is not None:
+            self.completions.save()
+        self.journal.flush()
+
     def disown(self) -> None:
-        """In a forked child."""
+        """In a forked child, to which the journal is already closed."""
         self.journal.disown()
-        self._tracing.stop()
-        self.watchdog.disown()
-        self._stack_file.disown()
-        self.profiler.disown()
+        self._patches.remove()

@@ -26,6 +26,10 @@ class Settings:
     checksum_every: int = 0
     journal_megabytes: float = DEFAULT_JOURNAL_MEGABYTES
     user_packages: tuple[str, ...] = ()
+    #: The name of the socket on which `tracediff run` takes a rank's shared memory.
+    keeper: str = ""
+    #: In hexadecimal. It is never recorded.
+    text_key: str = ""
 
     def to_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}

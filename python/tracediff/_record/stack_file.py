@@ -13,7 +13,7 @@ class StackFile:
         self._path, self._opening = path, f"tracediff stacks {token}\n"
         self._file: TextIO | None = None
         self._signal: int | None = None
-        self._handles_crashes = False
+        self._handles_crashes, self._owner = False, os.getpid()
 
     def open(self) -> int | None:
         """Returns the signal that asks for the stacks. Whatever the user has set up stays."""
@@ -30,12 +30,12 @@ class StackFile:
         return self._signal
 
     def close(self) -> None:
-        self.disown()
+        self._release()
         with errors.ignoring(OSError):
-            if os.path.getsize(self._path) <= len(self._opening):
+            if os.getpid() == self._owner and os.path.getsize(self._path) <= len(self._opening):
                 os.remove(self._path)
 
-    def disown(self) -> None:
+    def _release(self) -> None:
         if self._handles_crashes:
             faulthandler.disable()
         if self._signal is not None:

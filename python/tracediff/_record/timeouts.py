@@ -10,7 +10,6 @@ from typing import Any
 
 from tracediff._core import Journal
 from tracediff._record import torch_versions
-from tracediff._record.facts import write_fact
 
 #: Asking gives up the GIL several times, so a rank that makes progress is asked only this often.
 _SECONDS_BETWEEN_CHECKS = 2.0
@@ -46,4 +45,4 @@ class Timeouts:
                 self._reported.add(group_id)
                 save_evidence()
                 ago = time.monotonic() - last_clear
-                write_fact(self._journal, "timed_out", group=group_id, seconds=state.timeout, seconds_ago=ago)
+                self._journal.note("timed_out", group=group_id, seconds=state.timeout, seconds_ago=ago)

@@ -1,21 +1,25 @@
 """Every test of torch's version, and every private name of torch's that the recorder relies on."""
 
+import ctypes
+import functools
 import json
 import math
 import operator
+import os
 import pickle
 import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
-from tracediff._record import errors, frames, objects
+from tracediff._record import errors, objects
 
 _VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:3]))
+_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 if _VERSION < (2, 4):
     raise ImportError(f"recording needs torch 2.4 or later, and this is {torch.__version__}")
@@ -25,6 +29,8 @@ PROFILER_STOPS_FROM_ANY_THREAD = _VERSION >= (2, 7, 1)
 #: Before, starting the profiler a second time while any range is open writes into freed memory.
 PROFILER_RESTARTS = _VERSION >= (2, 14, 1)
 PROFILER_FILTERS_ACTIVITIES = "activity_filter" in (torch._C._autograd._prepare_profiler.__doc__ or "")
+#: A nightly or a build from source may differ from the release of its number.
+NATIVE_KERNEL_IS_TESTED = _VERSION[:2] in ((2, 11), (2, 16)) and not re.search("dev|git|a0", torch.__version__)
 FLIGHT_RECORDER_IS_ON_BY_DEFAULT = _VERSION >= (2, 11)
 #: The variables that size the Flight Recorder's buffer. This version prefers the first.
 FLIGHT_RECORDER_SIZE_VARIABLES = ["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"]
@@ -82,12 +88,18 @@ GRAPH_CLASSES = (
 SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
 #: Gives the job a handle, through which it communicates without any op.
 SYMMETRIC_RENDEZVOUS = Target(SYMMETRIC_MEMORY, "rendezvous", _VERSION >= (2, 6))
+WORK_WAIT = Target(_C10D, "Work.wait")
 SPAWNED_MAIN = Target("torch.multiprocessing.spawn", "_wrap")
 PROFILER_STARTS = (
     Target("torch.autograd.profiler", "_prepare_profiler"),
     Target("torch.autograd.profiler", "_enable_profiler"),
     Target("torch.autograd", "_enable_profiler_legacy", expected=False),
 )
+
+
+def writes_its_own_messages(code: CodeType) -> bool:
+    """`reraise` passes on the message of a DataLoader's worker, and `_check` and `_assert` that of their caller."""
+    return code.co_filename.startswith(_FOLDER) and code.co_name not in ("reraise", "_check_with", "_assert")
 
 
 # Dynamo.
@@ -202,10 +214,10 @@ def is_in_backward() -> bool:
 _FSDP_FUNCTIONS = {"unshard": "self", "post_backward": "self", "_post_backward_hook": "handle"}
 
 
-def fsdp_unit_in(frame: FrameType) -> Any:
-    """The FSDP2 parameter group or FSDP1 handle that a frame communicates for, if any."""
-    variable = _FSDP_FUNCTIONS.get(frame.f_code.co_name)
-    return frames.read_local(frame, variable) if variable and "fsdp" in frame.f_code.co_filename else None
+def fsdp_unit_variable(code: CodeType) -> str | None:
+    """The variable that holds the FSDP2 parameter group or FSDP1 handle that a function communicates for, if any."""
+    variable = _FSDP_FUNCTIONS.get(code.co_name)
+    return variable if variable and code.co_filename.startswith(_FOLDER) else None
 
 
 def fsdp2_unit_name(unit: Any) -> str | None:
@@ -256,15 +268,64 @@ KEYS_AFTER_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.Dispat
 class DispatcherOp(NamedTuple):
     name: str
     parameters: list[str]
+    types: list[str]
     redispatch: Callable[..., Any]
 
 
 def dispatcher_ops(namespace: str) -> Iterator[DispatcherOp]:
-    for qualified in torch._C._dispatch_get_all_op_names():
+    for qualified in sorted(torch._C._dispatch_get_all_op_names()):
         own, _, name = qualified.partition("::")
         if own == namespace and "." not in name:
             op = getattr(getattr(torch.ops, namespace), name).default
-            yield DispatcherOp(name, [argument.name for argument in op._schema.arguments], op._handle.redispatch_boxed)
+            names, types = ([str(getattr(each, part)) for each in op._schema.arguments] for part in ("name", "type"))
+            yield DispatcherOp(name, names, types, op._handle.redispatch_boxed)
+
+
+def destroy_library(library: Any) -> None:
+    library._destroy()
+
+
+#: No tensor has this key, so only the native kernel calls a kernel that is registered at it.
+PYTHON_KERNEL_KEY = "TESTING_ONLY_GenericWrapper"
+NATIVE_SYMBOLS = (
+    "_ZN5torch11CppFunctionC1EN3c1014KernelFunctionESt8optionalINS1_4impl12CppSignatureEESt10unique_ptr"
+    "INS1_14FunctionSchemaESt14default_deleteIS8_EE",
+    "_ZNR5torch7Library5_implEPKcONS_11CppFunctionENS_17_RegisterOrVerifyE",
+    "_ZNK3c104impl13OperatorEntry20kernelForDispatchKeyENS_11DispatchKeyE",
+    *(f"aoti_torch_get_{part}" for part in ("dim", "sizes", "strides", "dtype", "data_ptr")),
+)
+
+
+def key_number(name: str) -> int:
+    return int(torch._C._parse_dispatch_key(name))
+
+
+@functools.cache
+def _symbol(name: str, library: str = "libtorch_cpu.so") -> int:
+    """Zero if there is none."""
+    with errors.ignoring(OSError, AttributeError):
+        loaded = ctypes.CDLL(f"{_FOLDER}lib/{library}", os.RTLD_NOLOAD)
+        return ctypes.cast(getattr(loaded, name), ctypes.c_void_p).value or 0
+    return 0
+
+
+def native_symbols() -> list[int]:
+    return [_symbol(name) for name in NATIVE_SYMBOLS]
+
+
+def address_of(bound: object) -> int:
+    """Of the C++ object inside one of pybind11's, which follows Python's own header."""
+    return ctypes.c_void_p.from_address(id(bound) + object.__basicsize__).value or 0
+
+
+def native_backend_count(process_group: Any, device: Any) -> tuple[int, int] | None:
+    backend = process_group._get_backend(device)
+    name = type(backend).__name__
+    library = {"ProcessGroupGloo": "libtorch_cpu.so", "ProcessGroupNCCL": "libtorch_cuda.so"}.get(name)
+    if library is None or type(backend) is not getattr(torch._C._distributed_c10d, name):
+        return None
+    function = _symbol(f"_ZN4c10d{len(name)}{name}25getSequenceNumberForGroupEv", library)
+    return (function, address_of(backend)) if function else None
 
 
 class Readers(NamedTuple):
@@ -284,6 +345,7 @@ class Readers(NamedTuple):
     keys_number: list[Any]
     keys_after_ours: Any
     meta_key: Any
+    device_keys: dict[Any, int]
 
 
 def readers() -> Readers:
@@ -306,6 +368,7 @@ def readers() -> Readers:
         [operator.methodcaller("raw_repr")] if has_bits else [operator.methodcaller("__repr__"), hash, abs],
         KEYS_AFTER_BACKEND_SELECT,
         META_KEY,
+        {key: int(key) for key in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)},
     )
 
 
@@ -420,7 +483,3 @@ def stop_profiler(metadata: dict[str, object]) -> Any:
     for key, value in metadata.items():
         torch.autograd._add_metadata_json(key, json.dumps(value))
     return torch._C._autograd._disable_profiler()
-
-
-def silence_inherited_profiler() -> None:
-    torch.autograd._enable_record_function(False)

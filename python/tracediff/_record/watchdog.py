@@ -9,7 +9,6 @@ from collections.abc import Callable
 from tracediff._core import Journal, main_thread_has_run
 from tracediff._record import guard, handling, waiting, worker_stacks
 from tracediff._record.completions import Completions
-from tracediff._record.facts import write_fact
 from tracediff._record.memory import MemoryUse
 from tracediff._record.model_calls import ModelCalls
 from tracediff._record.profiler import Profiler
@@ -51,6 +50,8 @@ class Watchdog:
         self._model_calls, self._memory = ModelCalls(), MemoryUse(journal)
         #: Set by a thread that fetched a batch, ran a pass or stepped, and whose events are not marked.
         self.other_thread_worked = False
+        #: How many blocks of `tracediff.collective` are open.
+        self.external_calls = 0
         self._progress = -1
         #: When the watched thread was last seen to run Python. Only the main thread can be asked.
         self._ran_at = time.monotonic()
@@ -60,16 +61,12 @@ class Watchdog:
 
     def start(self) -> None:
         self._journal.start_sentinel()
-        for number in STOPPING_SIGNALS:
-            self._journal.hook_signal(number, callable(signal.getsignal(number)))
         self._thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join(timeout=10)
-
-    def disown(self) -> None:
         self._model_calls.stop()
 
     def _run(self) -> None:
@@ -143,8 +140,8 @@ class Watchdog:
             in_worker = worker_stacks.of_slowest(self._folder) if waiting.is_loading(places) else []
             handling.note(self._journal, handling.in_thread(self._watched))
             if self._waits_for_device():
-                write_fact(self._journal, "waits_for_device")
-            self._journal.snapshot([*in_worker, *places], waiting.may_wait_for_ranks(places))
+                self._journal.note("waits_for_device")
+            self._journal.snapshot([*in_worker, *places], self.external_calls > 0 or waiting.may_wait_for_ranks(places))
 
     def _waits_for_device(self) -> bool:
         """Any line can wait for the GPU. It does if it is held in native code while the GPU has work to finish."""

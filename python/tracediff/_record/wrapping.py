@@ -1,6 +1,7 @@
 """Puts the recorder around one of torch's functions."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -8,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tracediff._record import errors, guard, lifecycle, objects
-from tracediff._record.imports import when_imported
+from tracediff._record import errors, guard, lifecycle
+from tracediff._record.patches import Patches
 from tracediff._record.torch_versions import Target
 
 Function = Callable[..., Any]
@@ -21,32 +22,40 @@ After = Callable[..., None]
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
-def wrap(target: Target, before: Before, after: After | None = None) -> None:
-    replace(target, lambda original: _wrapper(original, before, after))
+def wrap(patches: Patches, target: Target, before: Before, after: After | None = None) -> None:
+    replace(patches, target, lambda original: _wrapper(original, before, after))
 
 
-def wrap_static(target: Target, before: Before) -> None:
-    replace(target, lambda original: staticmethod(_wrapper(original, before, None)))
+def wrap_static(patches: Patches, target: Target, before: Before) -> None:
+    replace(patches, target, lambda original: staticmethod(_wrapper(original, before, None)))
 
 
-def wrap_everywhere(target: Target, before: Before, after: After | None = None) -> None:
-    """For a public function, which the job may already have imported under a name of its own."""
-    replace(target, lambda original: _rebound(original, _wrapper(original, before, after)))
+def wrap_public(patches: Patches, target: Target, before: Before, after: After | None = None) -> None:
+    """For a function that the package around its module exports too."""
+    package = sys.modules[target.module.rpartition(".")[0]]
+
+    def in_both(original: Function) -> Function:
+        wrapper = _wrapper(original, before, after)
+        if vars(package).get(target.name) is original:
+            patches.set(package, target.name, wrapper)
+        return wrapper
+
+    replace(patches, target, in_both)
 
 
-def replace(target: Target, make_replacement: Callable[[Function], Function]) -> None:
+def replace(patches: Patches, target: Target, make_replacement: Callable[[Function], Function]) -> None:
     """Takes effect once the target's module is imported."""
 
     def replace_in(module: ModuleType) -> None:
         *path, name = target.name.split(".")
         with errors.ignoring(Exception):
             owner = functools.reduce(getattr, path, module)
-            setattr(owner, name, make_replacement(getattr(owner, name)))
+            patches.set(owner, name, make_replacement(getattr(owner, name)))
             return
         if target.expected:
             lifecycle.note_missing_hook(f"{target.module}.{target.name}")
 
-    when_imported(target.module, replace_in)
+    patches.when_imported(target.module, replace_in)
 
 
 def _wrapper(original: Function, before: Before, after: After | None) -> Function:
@@ -63,11 +72,8 @@ def _wrapper(original: Function, before: Before, after: After | None) -> Functio
         lifecycle.recording(after, token, result, None)
         return result
 
-    return functools.wraps(original)(wrapper)
-
-
-def _rebound(original: Function, replacement: Function) -> Function:
-    for module in list(sys.modules.values()):
-        namespace = objects.attributes(module)
-        namespace.update({name: replacement for name, value in list(namespace.items()) if value is original})
-    return replacement
+    functools.update_wrapper(wrapper, original)
+    # `getfullargspec` does not follow `__wrapped__`.
+    with errors.ignoring(ValueError, TypeError):
+        vars(wrapper)["__signature__"] = inspect.signature(original)
+    return wrapper

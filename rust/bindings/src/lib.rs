@@ -8,6 +8,7 @@
 
 mod analysis;
 mod arrow;
+mod privacy;
 mod record;
 
 use pyo3::exceptions::PyException;
@@ -31,11 +32,17 @@ mod _core {
     #[pymodule_export]
     use crate::arrow::Table;
     #[pymodule_export]
+    use crate::privacy::{is_plain_name, names_a_secret, readers_of, redact_source};
+    #[pymodule_export]
     use crate::record::{
-        Capture, Graph, Journal, SavedStack, Tap, Tracer, is_collective, is_communication_error,
-        main_thread_has_run, own_attributes, start_skipping_libraries, stop_skipping_libraries,
-        stop_watching_for_call, take_call_seen, walk_graph, watch_for_call,
+        Capture, Graph, HookCount, Journal, SavedStack, Tap, TimedWait, Tracer, holds_in_a_copy,
+        is_collective, is_communication_error, is_in_python_kernel, latest_native_call,
+        main_thread_has_run, own_attributes, read_variable, register_native_kernel,
+        start_skipping_libraries, stop_skipping_libraries, stop_watching_for_call, take_call_seen,
+        walk_graph, watch_for_call, write_backlog,
     };
+    #[pymodule_export]
+    const BACKLOG_BYTES: usize = tracediff_core::journal::BACKLOG_BYTES;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

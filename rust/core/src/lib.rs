@@ -18,6 +18,8 @@ mod thresholds;
 
 pub mod syntax;
 
+pub mod privacy;
+
 mod error;
 pub mod journal;
 pub mod report;
@@ -47,7 +49,8 @@ pub use analysis::{Analysis, Attempt, Options, find_runs, pick, with_threads};
 pub use diagnose::{PAGES, Scope};
 pub use error::Error;
 pub use model::{
-    OUTSIDE, Op, Signature, Tensor, Value, is_communication_error, is_users_file, split_elements,
+    EXTERNAL_BACKEND, OUTSIDE, Op, Signature, Tensor, Value, is_communication_error, is_users_file,
+    split_elements,
 };
 pub use runs::Run;
 pub use wording::phrases::ranges;

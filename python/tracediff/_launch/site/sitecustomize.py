@@ -13,7 +13,8 @@ def _arm(package_folder: str) -> None:
         assert spec is not None and spec.loader is not None
         sys.modules["tracediff"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["tracediff"])
-    importlib.import_module("tracediff._record.boot").wait_for_torch()
+    start_up = importlib.import_module("tracediff._record.start_up")
+    start_up.wait_for_torch(start_up.Patches())
 
 
 def _run_the_one_that_this_hides() -> None:

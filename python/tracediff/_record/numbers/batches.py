@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from tracediff._record import graphs, objects
-from tracediff._record.facts import write_fact
 from tracediff._record.numbers import digests
 from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.session import Session
@@ -23,7 +22,7 @@ def describe(session: Session, pass_id: int, count: int, batch: object) -> None:
     def write(found: dict[int, digests.Digest]) -> None:
         if found:
             hashes = [digest.hash for _, digest in sorted(found.items())]
-            write_fact(session.journal, "batch", pass_id=pass_id, hash=digests.of_text(hashes))
+            session.journal.note("batch", pass_id=pass_id, hash=digests.of_text(hashes))
 
     with unseen():
         values = [plain(tensor) for tensor in _tensors(batch)]

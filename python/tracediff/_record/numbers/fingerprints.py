@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tracediff._record import graphs, models, origins, torch_versions
-from tracediff._record.facts import write_fact
 from tracediff._record.numbers import digests
 from tracediff._record.numbers.digests import Digest
 from tracediff._record.numbers.fetching import plain, unseen
@@ -95,7 +94,7 @@ class Fingerprints:
             for index, weights in sorted(taken.weights.items())
         ]
         place = {"step": taken.step, "optimizer": self.ordinal, "number": taken.number, "began": self.began}
-        write_fact(session.journal, "fingerprints", parameters=rows, **place, **common)
+        session.journal.note("fingerprints", parameters=rows, **place, **common)
 
 
 def _row(parameter: _Parameter, weights: Digest, gradient: Digest | None) -> list[object]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from tracediff._record import graphs
-from tracediff._record.facts import write_fact
 from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.session import Session
 
@@ -21,12 +22,9 @@ class Sightings:
     unexplained_step: int | None = None
     #: The step of the last note, and whether it was of the loss. A bad loss explains the gradients.
     last: tuple[int, bool] | None = None
-    #: By address. Later buckets that the same parameter sets off are reduced while its own already is.
-    checked_parameter: int = 0
 
 
 def check_loss(session: Session, roots: Any) -> None:
-    session.state(Sightings).checked_parameter = 0
     if not graphs.open_captures and len(roots) == 1:
         with unseen():
             session.fetches.collect()
@@ -34,18 +32,16 @@ def check_loss(session: Session, roots: Any) -> None:
                 session.fetches.begin(loss, partial(_note, session, session.steps, None))
 
 
-def check_gradient(session: Session, name: str, parameter: Any) -> None:
-    """For the parameter that completes a bucket of DDP's. All that backward ran before it flows into its gradient."""
-    sightings = session.state(Sightings)
-    if not graphs.open_captures and sightings.checked_parameter != id(parameter):
-        sightings.checked_parameter = id(parameter)
+def check_bucket(session: Session, name: str, bucket: Any) -> None:
+    """For a bucket of DDP's before it is reduced. `name` is the parameter whose gradient completed it."""
+    if not graphs.open_captures:
         with unseen():
-            if plain(parameter) is not None and (gradient := plain(parameter.grad)) is not None:
-                session.fetches.begin(gradient.amax(), partial(_note, session, session.steps, name))
+            if (values := plain(bucket)) is not None and values.is_floating_point():
+                session.fetches.begin(torch.stack(values.aminmax()), partial(_note, session, session.steps, name))
 
 
 def _note(session: Session, step: int, parameter: str | None, tensor: Any) -> None:
-    value, sightings = tensor.item(), session.state(Sightings)
+    value, sightings = max(map(abs, tensor.reshape(-1).tolist())), session.state(Sightings)
     if math.isfinite(value) or sightings.last in ((step, True), (step, parameter is None)):
         return
     if sightings.count < _NOTED_AT_FIRST + step // _STEPS_A_NOTE:
@@ -53,4 +49,4 @@ def _note(session: Session, step: int, parameter: str | None, tensor: Any) -> No
         sightings.last = (step, parameter is None)
         if sightings.unexplained_step is None:
             sightings.unexplained_step = step
-        write_fact(session.journal, "not_finite", step=step, parameter=parameter, is_nan=math.isnan(value))
+        session.journal.note("not_finite", step=step, parameter=parameter, is_nan=math.isnan(value))

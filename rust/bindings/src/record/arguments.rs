@@ -4,6 +4,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use tracediff_core::{Op, Signature, Tensor, split_elements};
 
+use super::repeats::END_OF_ARGUMENT;
+
 /// Native functions, of which each is given the result of the one before.
 pub type Steps = Vec<Py<PyAny>>;
 
@@ -28,9 +30,12 @@ pub struct Readers {
     pub keys_number: Steps,
     pub keys_after_ours: Py<PyAny>,
     pub meta_key: Py<PyAny>,
+    /// The keys at which a backend has a kernel that the native one may call.
+    pub device_keys: Py<PyDict>,
 }
 
 /// Where one op's schema keeps each argument.
+#[derive(Clone, Copy)]
 pub struct Layout {
     pub op: Op,
     pub group: usize,
@@ -39,6 +44,7 @@ pub struct Layout {
     reduce_op: Option<usize>,
     root: Option<usize>,
     tag: Option<usize>,
+    asynchronous: Option<usize>,
     splits: Option<(usize, usize)>,
     /// It is an all-to-all of lists, whose parts are its splits.
     has_parts: bool,
@@ -77,6 +83,7 @@ impl Layout {
             reduce_op: find(&["reduce_op"]),
             root: find(&["root_rank", "dst", "src"]),
             tag: find(&["tag"]),
+            asynchronous: find(&["async_op"]),
             splits: find(&["input_split_sizes"]).zip(find(&["output_split_sizes"])),
             has_parts: name == "alltoall_",
         })
@@ -123,26 +130,12 @@ impl Layout {
             describe(inputs)?
         };
         let outputs = describe(outputs)?;
-        let sizes = |parts: &[Tensor]| {
-            parts
-                .iter()
-                .map(|part| part.elements().cast_signed())
-                .collect::<Vec<_>>()
-        };
-        let rows = match self.splits {
-            Some((sent, expected)) => Some((
-                arguments.get_item(sent)?.extract()?,
-                arguments.get_item(expected)?.extract()?,
-            )),
-            None => self.has_parts.then(|| (sizes(&inputs), sizes(&outputs))),
-        };
-        let elements = |(sent, expected): (Vec<i64>, Vec<i64>)| {
-            (
-                split_elements(&sent, &inputs, group_size),
-                split_elements(&expected, &outputs, group_size),
-            )
-        };
-        let (send_splits, recv_splits) = rows.map(elements).unwrap_or_default();
+        let list = |index| arguments.get_item(index)?.extract::<Vec<i64>>();
+        let rows = self
+            .splits
+            .map(|(sent, expected)| Ok::<_, PyErr>((list(sent)?, list(expected)?)));
+        let (send_splits, recv_splits) =
+            self.splits(rows.transpose()?, &inputs, &outputs, group_size);
         let reduce_op = self
             .reduce_op
             .map(|index| readers.reduce_op(&arguments.get_item(index)?));
@@ -161,6 +154,74 @@ impl Layout {
             exact: true,
             ..base
         })
+    }
+
+    /// The elements that an all-to-all sends to each member, and expects from each.
+    fn splits(
+        &self,
+        rows: Option<(Vec<i64>, Vec<i64>)>,
+        inputs: &[Tensor],
+        outputs: &[Tensor],
+        group_size: usize,
+    ) -> (Vec<u64>, Vec<u64>) {
+        let sizes = |parts: &[Tensor]| {
+            parts
+                .iter()
+                .map(|part| part.elements().cast_signed())
+                .collect()
+        };
+        let rows = rows.or_else(|| self.has_parts.then(|| (sizes(inputs), sizes(outputs))));
+        let elements = |(sent, expected): (Vec<i64>, Vec<i64>)| {
+            (
+                split_elements(&sent, inputs, group_size),
+                split_elements(&expected, outputs, group_size),
+            )
+        };
+        rows.map(elements).unwrap_or_default()
+    }
+
+    /// Gives a signature the sizes that the native kernel has read from a like call.
+    pub fn resize(
+        &self,
+        signature: &mut Signature,
+        mut sizes: &[i64],
+        group_size: usize,
+    ) -> Option<()> {
+        let (mut argument, mut tensor, mut rows) = (0, 0, (Vec::new(), Vec::new()));
+        while let Some((&length, rest)) = sizes.split_first() {
+            if length == END_OF_ARGUMENT {
+                (argument, tensor, sizes) = (argument + 1, 0, rest);
+                continue;
+            }
+            let own;
+            (own, sizes) = rest.split_at_checked(length as usize)?;
+            let shape = || own.iter().map(|size| size.cast_unsigned()).collect();
+            match self.splits {
+                _ if self.inputs == Some(argument) && !self.is_barrier() => {
+                    signature.inputs.get_mut(tensor)?.shape = shape()
+                }
+                _ if self.outputs == Some(argument) => {
+                    signature.outputs.get_mut(tensor)?.shape = shape()
+                }
+                Some((sent, _)) if sent == argument => rows.0 = own.to_vec(),
+                Some((_, expected)) if expected == argument => rows.1 = own.to_vec(),
+                _ => {}
+            }
+            tensor += 1;
+        }
+        (signature.send_splits, signature.recv_splits) = self.splits(
+            self.splits.map(|_| rows),
+            &signature.inputs,
+            &signature.outputs,
+            group_size,
+        );
+        Some(())
+    }
+
+    /// `None` where torch does not say. It leaves out the arguments at the end that have their default.
+    pub fn is_asynchronous(&self, arguments: &Bound<PyTuple>) -> Option<bool> {
+        let given = arguments.get_item(self.asynchronous?).ok();
+        given.map_or(Some(true), |flag| flag.extract().ok())
     }
 }
 

@@ -5,16 +5,17 @@ use std::io;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use tracediff_core::Signature;
-use tracediff_core::journal::{EncodedGraph, EncodedSite, MarkKind, Site, Writer};
+use tracediff_core::journal::{
+    EncodedGraph, EncodedSignature, EncodedSite, MarkKind, Purpose, Site, Writer,
+};
 
 use super::lock;
 
 pub enum Captured {
     Call {
         group: u32,
-        signature: Box<Signature>,
-        purpose: String,
+        signature: EncodedSignature,
+        purpose: Option<Purpose>,
         module: String,
         autograd_node: String,
     },
@@ -56,14 +57,13 @@ impl Capture {
                 } => {
                     let site = Site {
                         stack: here.stack.clone(),
-                        purpose,
+                        purpose: purpose.clone(),
                         module,
                         autograd_node,
-                        key: None,
+                        ..Site::default()
                     };
-                    writer.call(*group, signature, &EncodedSite::from(&site), None)?;
-                    last =
-                        (!signature.op.is_transfer()).then(|| (*group, writer.latest_seq(*group)));
+                    let seq = writer.call(*group, signature, &EncodedSite::from(&site), None)?;
+                    last = (!signature.op.is_transfer()).then_some((*group, seq));
                     latest.extend(last);
                 }
                 Captured::Mark { kind, site, detail } => writer.mark(*kind, site, *detail)?,

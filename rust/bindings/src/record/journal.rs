@@ -2,16 +2,25 @@
 //! nothing.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use tracediff_core::journal::{EncodedSite, MarkKind, Site, UserCode, Writer};
+use pyo3::types::PyDict;
+use tracediff_core::journal::{
+    EncodedSignature, EncodedSite, MarkKind, Purpose, Site, UserCode, Writer,
+};
+use tracediff_core::privacy::{Author, redact_message};
 use tracediff_core::read::shows_unfinished_calls;
 use tracediff_core::{Op, Signature, Tensor};
 
 use super::capture::{Capture, Captured, Replayed};
 use super::graph::Graph;
+use super::private::frames;
+use super::repeats::Repeats;
+use super::shared_memory::{SharedMemory, duplicate};
 use super::sink::Sink;
 use super::stack::{self, Code, Files, SavedStack, Stack, site};
 use super::tap::Answers;
@@ -22,6 +31,7 @@ pub struct Journal {
     pub sink: Arc<Sink>,
     pub files: Arc<Files>,
     pub answers: Mutex<Answers>,
+    pub repeats: &'static Repeats,
 }
 
 /// Code and line, innermost first.
@@ -43,8 +53,10 @@ impl Journal {
     }
 }
 
-fn nowhere() -> EncodedSite {
-    EncodedSite::from(&Site::default())
+fn nowhere() -> Arc<EncodedSite> {
+    static NOWHERE: LazyLock<Arc<EncodedSite>> =
+        LazyLock::new(|| EncodedSite::from(&Site::default()).into());
+    NOWHERE.clone()
 }
 
 #[pymethods]
@@ -56,11 +68,14 @@ impl Journal {
         standard_library: PathBuf,
         user_packages: Vec<String>,
         keep_source: bool,
+        py: Python,
     ) -> PyResult<Self> {
+        frames::set_up(py)?;
         let user_code = UserCode::new(std::env::current_dir()?, standard_library, user_packages);
         let sink = Arc::new(Sink::create(path, max_bytes)?);
         Ok(Self {
             files: Arc::new(Files::new(sink.clone(), user_code, keep_source)),
+            repeats: Repeats::new(sink.clone()),
             sink,
             answers: Mutex::default(),
         })
@@ -85,8 +100,41 @@ impl Journal {
             .unwrap_or_default()
     }
 
-    fn fact(&self, json: &str, pinned: bool) {
-        self.sink.with(|writer| writer.fact(json, pinned));
+    /// Writes one of the facts of `journal::wire::facts`. A name or a key that the format does not
+    /// have stops the recording, with a warning.
+    #[pyo3(signature = (fact, /, **values))]
+    fn note<'py>(
+        &self,
+        py: Python<'py>,
+        fact: &str,
+        values: Option<Bound<'py, PyDict>>,
+    ) -> PyResult<()> {
+        let values = values.unwrap_or_else(|| PyDict::new(py));
+        values.set_item("fact", fact)?;
+        let json: serde_json::Value = pythonize::depythonize(&values)?;
+        self.sink.with(|writer| writer.fact(&json.to_string()));
+        Ok(())
+    }
+
+    /// Makes this the journal that the native kernel and the waits write to.
+    fn make_current(&self) {
+        self.repeats.make_current();
+    }
+
+    /// `memory` is the descriptor of a file that the keeper has too.
+    fn share_backlog(&self, memory: i32) -> PyResult<()> {
+        let memory = Box::new(SharedMemory::map(&duplicate(memory)?)?);
+        self.sink.with(|writer| writer.set_backlog(Some(memory)));
+        Ok(())
+    }
+
+    fn unshare_backlog(&self) {
+        self.sink.with(|writer| writer.set_backlog(None));
+    }
+
+    /// How many calls were recorded without Python.
+    fn native_call_count(&self) -> u64 {
+        self.repeats.count.load(Relaxed)
     }
 
     fn group(
@@ -99,9 +147,7 @@ impl Journal {
         issued: u32,
     ) -> u32 {
         let id = self.sink.with(|writer| {
-            let id = writer.define_group(name, description, backend, generation, &ranks);
-            writer.resume_numbering(id, issued);
-            Ok(id)
+            Ok(writer.define_group(name, description, backend, generation, &ranks, issued))
         });
         id.unwrap_or(0)
     }
@@ -116,7 +162,7 @@ impl Journal {
             self.here(py)?,
         );
         self.sink
-            .with(|writer| writer.call(group, &signature, &site, None));
+            .with(|writer| writer.call(group, &(&signature).into(), &site, None));
         Ok(())
     }
 
@@ -124,14 +170,30 @@ impl Journal {
         self.sink.with(|writer| writer.created(group));
     }
 
-    /// A name may now stand for another group.
-    fn forget_routes(&self) {
-        let _forgotten = lock(&self.answers).take_routes();
+    /// A name or an address may now stand for another group or FSDP unit. It can serve as the
+    /// callback of a weak reference.
+    #[pyo3(signature = (_reference = None, /))]
+    fn forget_calls(&self, _reference: Option<Bound<PyAny>>) {
+        if self.sink.is_open() {
+            let _forgotten = lock(&self.answers).take_routes();
+            self.repeats.forget();
+        }
     }
 
     /// `token` is equal for equal sets of passes.
     fn set_backward_passes(&self, token: i64) {
-        lock(&self.answers).backward_passes = token;
+        self.repeats
+            .backward_passes
+            .store(token.cast_unsigned(), Relaxed);
+    }
+
+    fn set_capturing(&self, is_capturing: bool) {
+        self.repeats.is_capturing.store(is_capturing, Relaxed);
+    }
+
+    /// For the DDP model with this id, or for all.
+    fn restart_buckets(&self, model: Option<usize>) {
+        self.repeats.restart_buckets(model);
     }
 
     fn reject(&self, group: u32, reason: &str) {
@@ -150,7 +212,7 @@ impl Journal {
         let site = if needs_stack {
             self.here(py)?
         } else {
-            nowhere().into()
+            nowhere()
         };
         match capture {
             Some(capture) => capture.push(Captured::Mark { kind, site, detail }),
@@ -187,41 +249,69 @@ impl Journal {
     }
 
     /// A collective that is none of `torch.distributed`'s ops. `place` is its backend and its type
-    /// of device, and `inputs` are dtypes and shapes.
+    /// of device, and `inputs` are dtypes and shapes. Returns its `seq`, unless it is captured.
     fn call(
         &self,
         py: Python,
         group: u32,
-        op: &str,
+        name: &str,
         place: (String, String),
         inputs: Vec<(String, Vec<u64>)>,
         capture: Option<&Capture>,
-    ) -> PyResult<()> {
+    ) -> PyResult<Option<u32>> {
         let tensor = |(dtype, shape): (String, _)| Tensor::new(&dtype, shape);
-        let signature = Signature {
-            op: Op::parse(op),
+        let op = if super::is_collective(name) {
+            Op::parse(name)
+        } else {
+            Op::Other
+        };
+        let signature = EncodedSignature::from(&Signature {
+            op,
             backend: place.0,
             device: place.1,
             inputs: inputs.into_iter().map(tensor).collect(),
             exact: true,
             ..Signature::default()
-        };
-        let site = self.here(py)?;
-        match capture {
-            Some(capture) => capture.push(Captured::Call {
+        });
+        let purpose = (op == Op::Other).then(|| Purpose::Named { name: name.into() });
+        if let Some(capture) = capture {
+            let (module, autograd_node) = Default::default();
+            capture.push(Captured::Call {
                 group,
-                signature: signature.into(),
-                purpose: String::new(),
-                module: String::new(),
-                autograd_node: String::new(),
-            }),
-            None => {
-                _ = self
-                    .sink
-                    .with(|writer| writer.call(group, &signature, &site, None))
-            }
+                signature,
+                purpose,
+                module,
+                autograd_node,
+            });
+            return Ok(None);
         }
-        Ok(())
+        let stack = self.files.current_stack(py)?;
+        let site = EncodedSite::from(&Site {
+            purpose,
+            ..stack.site()
+        });
+        Ok(self
+            .sink
+            .with(|writer| writer.call(group, &signature, &site, None)))
+    }
+
+    /// The call with this group and `seq` has returned.
+    fn waited(&self, call: (u32, u32), seconds: f64) {
+        let time = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+        self.sink.with(|writer| writer.waited(time, Some(call)));
+    }
+
+    /// `places` are the frames that the exception has left, and `author` is `torch`, `native` or
+    /// `python`. `names` are those of the job's parameters.
+    fn redact(&self, message: &str, author: &str, places: Places, names: &str) -> PyResult<String> {
+        let author = match author {
+            "torch" => Author::Torch,
+            "native" => Author::NativeCode,
+            _ => Author::PythonCode,
+        };
+        let mut vocabulary = self.files.vocabulary(places.iter().map(|(code, _)| code))?;
+        vocabulary.add(names);
+        Ok(redact_message(message, author, &vocabulary))
     }
 
     /// Progress that is no event.
@@ -297,11 +387,15 @@ impl Journal {
         Ok(file.map(|file| (file, stack::line(&frame))))
     }
 
+    fn flush(&self) {
+        self.sink.with(Writer::flush);
+    }
+
     /// On a network filesystem, other hosts see the records only after this.
     fn sync(&self, py: Python) {
         py.detach(|| {
             self.sink
-                .with(|writer| writer.handle())
+                .with(|writer| writer.flush().and_then(|()| writer.handle()))
                 .map(|file| file.sync_data())
         });
     }
@@ -316,6 +410,10 @@ impl Journal {
         }
     }
 
+    fn unhook_signals(&self) {
+        signals::unhook();
+    }
+
     /// Whether a signal is waiting to kill the process.
     fn is_dying(&self) -> bool {
         signals::fatal().is_some()
@@ -327,6 +425,7 @@ impl Journal {
 
     /// Lets a signal that was put off have its way.
     fn close(&self) {
+        self.forget_calls(None);
         self.sink.close();
         signals::unhook();
         signals::fatal().into_iter().for_each(signals::die);

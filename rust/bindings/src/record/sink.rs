@@ -2,7 +2,7 @@
 //! job.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -87,6 +87,21 @@ impl Sink {
             );
             let _ = io::stderr().write_all(warning.as_bytes());
         }
+    }
+
+    /// Before the journal quotes a file.
+    pub fn restrict_to_readers_of(&self, file: &Path) {
+        #[cfg(unix)]
+        self.with(|writer| {
+            use std::os::unix::fs::PermissionsExt;
+            let journal = writer.handle()?;
+            let before = journal.metadata()?.permissions().mode() & 0o777;
+            let mode = before & tracediff_core::privacy::readers_of(file, &self.path);
+            // Some shared file systems have no permissions to set.
+            let _ =
+                (mode != before).then(|| journal.set_permissions(PermissionsExt::from_mode(mode)));
+            Ok(())
+        });
     }
 
     /// Writes to a deleted file succeed, and are lost.

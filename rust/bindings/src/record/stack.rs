@@ -8,9 +8,11 @@ use pyo3::types::PyString;
 use pyo3::{ffi, intern};
 use rustc_hash::FxHashMap;
 use tracediff_core::journal::{Classified, EncodedSite, Site, UserCode};
+use tracediff_core::privacy::{Vocabulary, redact_source};
 
+use super::private::frames::stack_hash;
 use super::sink::Sink;
-use super::{interpreter, lock};
+use super::{interpreter, lock, mix};
 
 pub const MAX_DEPTH: usize = 200;
 /// Generated code can bring a new file name with every step.
@@ -78,9 +80,6 @@ struct File {
 /// File, line and function, innermost first.
 pub type Stack = Vec<(u32, u32, String)>;
 
-/// The address of each frame's code, and its place in that code.
-type StackKey = Vec<(usize, i32)>;
-
 struct Known {
     user_code: UserCode,
     /// Keyed by address; holding the string keeps the address from being reused.
@@ -88,13 +87,16 @@ struct Known {
     ids: FxHashMap<String, u32>,
     /// The user's files that the tracer has yet to ask for.
     sources: FxHashMap<u32, String>,
+    /// The words of the user's files.
+    vocabulary: Vocabulary,
 }
 
 pub struct Files {
     sink: Arc<Sink>,
     keep_source: bool,
     known: Mutex<Known>,
-    stacks: Mutex<FxHashMap<StackKey, Arc<KnownStack>>>,
+    /// By the hash of each frame's code and its place in that code.
+    stacks: Mutex<FxHashMap<u64, Arc<KnownStack>>>,
     /// By address.
     codes: Mutex<FxHashMap<usize, (Py<PyAny>, Code)>>,
     /// The addresses of those `codes` that are libraries', for a check that takes no lock.
@@ -114,6 +116,7 @@ impl Files {
                 by_object: FxHashMap::default(),
                 ids: FxHashMap::default(),
                 sources: FxHashMap::default(),
+                vocabulary: Vocabulary::default(),
             }),
         }
     }
@@ -189,7 +192,13 @@ impl Files {
             source.is_none() && path.starts_with("tracediff/"),
         );
         let define = |path: &String| {
+            let source = source.map(|source| redact_source(&source));
+            known.vocabulary.add(source.as_deref().unwrap_or(""));
             let source = source.filter(|_| self.keep_source);
+            if source.is_some() {
+                self.sink
+                    .restrict_to_readers_of(&known.user_code.full_path(&text));
+            }
             let text = source.as_deref().unwrap_or("");
             let id = self
                 .sink
@@ -209,6 +218,30 @@ impl Files {
         Ok(File { id, user, own })
     }
 
+    /// The words of the user's files, and of the libraries' innermost files among `codes`.
+    pub fn vocabulary<'a, 'py: 'a>(
+        &self,
+        codes: impl Iterator<Item = &'a Bound<'py, PyAny>>,
+    ) -> PyResult<Vocabulary> {
+        const MOST_LIBRARY_FILES: usize = 3;
+        let mut libraries = Vec::new();
+        for code in codes.take(MAX_DEPTH) {
+            let name: String = code
+                .getattr(intern!(code.py(), "co_filename"))?
+                .cast::<PyString>()?
+                .to_string_lossy()
+                .into();
+            if !self.look_up(code, true)?.user && !libraries.contains(&name) {
+                libraries.push(name);
+            }
+        }
+        let mut vocabulary = lock(&self.known).vocabulary.clone();
+        for path in libraries.iter().take(MOST_LIBRARY_FILES) {
+            vocabulary.add(&std::fs::read_to_string(path).unwrap_or_default());
+        }
+        Ok(vocabulary)
+    }
+
     /// One frame of a stack, unless it is the recorder's own.
     pub fn frame(&self, code: &Bound<PyAny>, line: u32) -> PyResult<Option<(u32, u32, String)>> {
         let Some(file) = self.id(code)? else {
@@ -223,10 +256,13 @@ impl Files {
     /// The calling thread's stack.
     pub fn current_stack(&self, py: Python) -> PyResult<Arc<KnownStack>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let mut key = Vec::with_capacity(64);
-        for frame in frames(py).take(MAX_DEPTH) {
-            key.push((code(&frame).as_ptr() as usize, interpreter::offset(&frame)?));
-        }
+        let through_objects = || {
+            frames(py).take(MAX_DEPTH).try_fold(1, |hash, frame| {
+                let place = interpreter::offset(&frame)?;
+                Ok::<_, PyErr>(mix(mix(hash, code(&frame).as_ptr() as u64), place as u64))
+            })
+        };
+        let key = stack_hash().map_or_else(through_objects, Ok)?;
         if let Some(known) = lock(&self.stacks).get(&key) {
             return Ok(known.clone());
         }

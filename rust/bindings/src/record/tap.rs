@@ -1,61 +1,41 @@
-//! The kernel that sees each collective before it can block.
+//! The kernel that sees each collective before it can block, through Python's objects.
 //!
-//! It asks Python where a group's calls go, and what a call is for, and keeps the answers. A call
-//! that was seen before then runs no Python at all.
+//! It asks Python where a group's calls go, and what a call is for. Where the native kernel is in
+//! use, it gets only the calls that are new to that one, and teaches it.
 
 use std::hash::BuildHasher;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use pyo3::{ffi, intern};
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use tracediff_core::journal::{EncodedSite, Site};
+use tracediff_core::journal::EncodedSite;
 use tracediff_core::{Op, Signature};
 
-use super::arguments::{Layout, Readers, Steps, Tensors, apply};
-use super::capture::{Capture, Captured};
+use super::arguments::{Layout, Readers, Tensors, apply};
+use super::capture::Captured;
+use super::context::Context;
 use super::journal::Journal;
-use super::stack::{KnownStack, SavedStack};
-use super::{lock, this_thread};
+use super::repeats::{Answer, DependsOn, RawCall, Repeats};
+use super::route::Route;
+use super::stack::KnownStack;
+use super::{lock, this_thread, waits};
 
 const MOST_SITES: usize = 1 << 14;
 
-/// The attributes of `tracediff._record.hooks.collectives.Callbacks`.
+/// The attributes of `tracediff._record.probes.collectives.Callbacks`.
 #[derive(FromPyObject)]
 struct Callbacks {
     current_journal: Py<PyAny>,
-    open_captures: Py<PyList>,
     route: Py<PyAny>,
     describe: Py<PyAny>,
     failed: Py<PyAny>,
     own_message: Py<PyAny>,
-}
-
-/// The attributes of `tracediff._record.groups.Route`.
-#[derive(FromPyObject)]
-struct Route {
-    group_id: u32,
-    group_size: usize,
-    backend: String,
-    device: String,
-    hook_counter: Option<Py<PyAny>>,
-    backend_count: Steps,
-}
-
-/// The attributes of `tracediff._record.context.Context`.
-#[derive(FromPyObject)]
-struct Context<'py> {
-    purpose: String,
-    module: String,
-    autograd_node: String,
-    key: Option<(Bound<'py, PyAny>, u32, String, String)>,
-    varies: bool,
-    outer_stack: Option<Bound<'py, SavedStack>>,
-    capture: Option<Bound<'py, Capture>>,
 }
 
 /// All that decides a context which does not vary. Names are given by their hashes.
@@ -65,7 +45,8 @@ struct Place {
     op: Op,
     thread: usize,
     autograd_node: u64,
-    backward_passes: i64,
+    backward_passes: u64,
+    asynchronous: Option<bool>,
 }
 
 /// What Python has answered during one recording.
@@ -74,8 +55,6 @@ pub struct Answers {
     /// By the group's name, the dispatch keys, and whether the call is a barrier.
     routes: FxHashMap<(u64, u64, bool), Arc<Route>>,
     sites: FxHashMap<Place, Arc<EncodedSite>>,
-    /// Stands for the backward passes that are running.
-    pub backward_passes: i64,
 }
 
 impl Answers {
@@ -91,6 +70,41 @@ struct Keys {
     later: Py<PyAny>,
     /// Fake and meta tensors pass through while a compiler traces, and nothing is sent.
     sends_nothing: bool,
+    /// The key of the backend's kernel, if that comes next.
+    device_key: Option<u16>,
+}
+
+/// A call that is in the journal.
+struct Recorded {
+    group: u32,
+    /// For the native kernel, once the backend has accepted the call.
+    lesson: Option<Lesson>,
+}
+
+struct Lesson {
+    repeats: &'static Repeats,
+    call: RawCall,
+    key: (DependsOn, Option<u64>),
+    answer: Answer,
+}
+
+/// Where a call came from, and what else decides that.
+struct Origin {
+    site: Arc<EncodedSite>,
+    depends_on: DependsOn,
+    key: Option<u64>,
+    bucket_of: Option<usize>,
+}
+
+/// One call, as far as it has been read.
+struct Reading<'a, 'py> {
+    journal: &'a Journal,
+    route: &'a Route,
+    signature: &'a Signature,
+    stack: &'a KnownStack,
+    first_tensor: &'a Bound<'py, PyAny>,
+    asynchronous: Option<bool>,
+    raw: Option<&'a RawCall>,
 }
 
 #[pyclass(frozen, module = "tracediff._core")]
@@ -132,11 +146,11 @@ impl Tap {
         arguments: &Bound<'py, PyTuple>,
         keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, keys) = (keys.py(), self.keys(keys)?);
-        let group = if keys.sends_nothing {
+        let (raw, py, keys) = (Repeats::take_open_call(), keys.py(), self.keys(keys)?);
+        let recorded = if keys.sends_nothing {
             None
         } else {
-            self.record_safely(keys.number, arguments)?
+            self.record_safely(&keys, arguments, raw)?
         };
         let all: Vec<_> = [keys.later.bind(py).clone()]
             .into_iter()
@@ -146,12 +160,21 @@ impl Tap {
             .redispatch
             .bind(py)
             .call(PyTuple::new(py, all)?, keywords);
-        if let (Some(group), Err(error)) = (group, &result)
-            && error.is_instance_of::<PyException>(py)
-        {
-            self.callbacks
-                .failed
-                .call1(py, (group, error.clone_ref(py)))?;
+        match (recorded, &result) {
+            (Some(Recorded { group, .. }), Err(error))
+                if error.is_instance_of::<PyException>(py) =>
+            {
+                self.callbacks
+                    .failed
+                    .call1(py, (group, error.clone_ref(py)))?;
+            }
+            (
+                Some(Recorded {
+                    lesson: Some(own), ..
+                }),
+                Ok(_),
+            ) => own.repeats.learn(own.call, own.key, own.answer),
+            _ => {}
         }
         result
     }
@@ -163,9 +186,16 @@ impl Tap {
         if let Some(known) = lock(&self.keys).iter().find(|known| known.number == number) {
             return Ok(known.clone());
         }
+        let later = keys.bitand(&self.readers.keys_after_ours)?;
+        let next = self
+            .readers
+            .device_keys
+            .bind(keys.py())
+            .get_item(later.call_method0("highestPriorityTypeId")?)?;
         let new = Arc::new(Keys {
             number,
-            later: keys.bitand(&self.readers.keys_after_ours)?.unbind(),
+            device_key: next.map(|key| key.extract()).transpose()?,
+            later: later.unbind(),
             sends_nothing: keys
                 .call_method1("has", (&self.readers.meta_key,))?
                 .extract()?,
@@ -174,8 +204,12 @@ impl Tap {
         Ok(new)
     }
 
-    /// The group's id, if the call is now in the journal.
-    fn record_safely(&self, keys: u64, arguments: &Bound<PyTuple>) -> PyResult<Option<u32>> {
+    fn record_safely(
+        &self,
+        keys: &Keys,
+        arguments: &Bound<PyTuple>,
+        raw: Option<RawCall>,
+    ) -> PyResult<Option<Recorded>> {
         let current = self
             .callbacks
             .current_journal
@@ -189,10 +223,11 @@ impl Tap {
         else {
             return Ok(None);
         };
-        let reason = match catch_unwind(AssertUnwindSafe(|| self.record(journal, keys, arguments)))
-        {
-            Ok(Ok(group)) => return Ok(group),
-            Ok(Err(error)) => self.unless_of_job(arguments.py(), error)?,
+        let reason = match catch_unwind(AssertUnwindSafe(|| {
+            self.record(journal, keys, arguments, raw)
+        })) {
+            Ok(Ok(recorded)) => return Ok(recorded),
+            Ok(Err(error)) => self.reraise_if_from_job(arguments.py(), error)?,
             Err(_) => "a fault in reading a collective".into(),
         };
         journal.sink.fail(&reason);
@@ -201,7 +236,7 @@ impl Tap {
 
     /// Even native code may run a signal handler, whose exception must reach the job. Gives the
     /// message of any other.
-    fn unless_of_job(&self, py: Python, error: PyErr) -> PyResult<String> {
+    fn reraise_if_from_job(&self, py: Python, error: PyErr) -> PyResult<String> {
         let message = self
             .callbacks
             .own_message
@@ -212,16 +247,20 @@ impl Tap {
     fn record(
         &self,
         journal: &Journal,
-        keys: u64,
+        keys: &Keys,
         arguments: &Bound<PyTuple>,
-    ) -> PyResult<Option<u32>> {
+        raw: Option<RawCall>,
+    ) -> PyResult<Option<Recorded>> {
         let (py, tensors) = (arguments.py(), self.layout.tensors(arguments)?);
         let group = self
             .readers
             .unbox_group
             .bind(py)
             .call1((arguments.get_item(self.layout.group)?,))?;
-        let Some(route) = self.route(journal, keys, &group, &tensors)? else {
+        let (Some(route), Some(first_tensor)) = (
+            self.route(journal, keys.number, &group, &tensors)?,
+            tensors.iter().flatten().next(),
+        ) else {
             return Ok(None);
         };
         let base = Signature {
@@ -233,14 +272,59 @@ impl Tap {
             self.layout
                 .signature(&self.readers, arguments, &tensors, base, route.group_size)
         })?;
-        let Some(site) = self.site(py, journal, &route, &signature)? else {
+        let (stack, asynchronous) = (
+            journal.files.current_stack(py)?,
+            self.layout.is_asynchronous(arguments),
+        );
+        // A monitored barrier blocks, and only the tap sees why it fails.
+        let raw = raw.filter(|raw| {
+            raw.group == route.group_address
+                && route.is_native()
+                && signature.op != Op::MonitoredBarrier
+        });
+        let reading = Reading {
+            journal,
+            route: &route,
+            signature: &signature,
+            stack: &stack,
+            first_tensor,
+            asynchronous,
+            raw: raw.as_ref(),
+        };
+        let Some(Origin {
+            site,
+            depends_on,
+            key,
+            bucket_of,
+        }) = self.origin(&reading)?
+        else {
             return Ok(None);
         };
-        let backend_seq = self.backend_seq(&route, &group)?;
-        journal
+        let backend_seq = route
+            .backend_seq(signature.op, &group)
+            .or_else(|error| self.reraise_if_from_job(py, error).map(|_| None))?;
+        let group = route.group_id;
+        let seq = journal
             .sink
-            .with(|writer| writer.call(route.group_id, &signature, &site, backend_seq));
-        Ok(Some(route.group_id))
+            .with(|writer| writer.call(group, &(&signature).into(), &site, backend_seq));
+        waits::note_call(group, seq, asynchronous);
+        let raw = raw.filter(|_| !journal.repeats.is_capturing.load(Relaxed));
+        let lesson = raw.zip(keys.device_key).map(|(call, next_key)| Lesson {
+            repeats: journal.repeats,
+            call,
+            key: (depends_on, key),
+            answer: Answer {
+                route,
+                layout: self.layout,
+                signature,
+                site,
+                asynchronous,
+                bucket_of,
+                next_key,
+                stack,
+            },
+        });
+        Ok(Some(Recorded { group, lesson }))
     }
 
     /// Reads tensors without reaching the `__torch_function__` of a subclass or a mode.
@@ -285,111 +369,77 @@ impl Tap {
     }
 
     /// `None` if the call goes into a CUDA graph instead, or recording has stopped.
-    fn site(
-        &self,
-        py: Python,
-        journal: &Journal,
-        route: &Route,
-        signature: &Signature,
-    ) -> PyResult<Option<Arc<EncodedSite>>> {
-        let stack = journal.files.current_stack(py)?;
+    fn origin(&self, call: &Reading) -> PyResult<Option<Origin>> {
+        let Reading {
+            journal,
+            route,
+            signature,
+            stack,
+            asynchronous,
+            ..
+        } = *call;
+        let (py, repeats) = (call.first_tensor.py(), journal.repeats);
         let node = self.readers.current_autograd_node.bind(py).call0()?;
         let place = Place {
             stack: stack.id,
             op: self.layout.op,
             thread: this_thread(),
             autograd_node: hash(&node.get_type().name()?)?,
-            backward_passes: lock(&journal.answers).backward_passes,
+            backward_passes: repeats.backward_passes.load(Relaxed),
+            asynchronous,
         };
-        let is_routine =
-            self.callbacks.open_captures.bind(py).is_empty() && !is_handling_an_exception(py);
-        if let Some(site) = lock(&journal.answers)
-            .sites
-            .get(&place)
-            .filter(|_| is_routine)
-        {
-            return Ok(Some(site.clone()));
+        let key_for = |depends_on| repeats.key_for(call.raw?, depends_on);
+        let is_routine = !repeats.is_capturing.load(Relaxed) && !is_handling_an_exception(py);
+        let known = lock(&journal.answers).sites.get(&place).cloned();
+        if let Some(site) = known.filter(|_| is_routine) {
+            let depends_on = DependsOn::Nothing;
+            return Ok(Some(Origin {
+                site,
+                depends_on,
+                key: key_for(depends_on),
+                bucket_of: None,
+            }));
         }
         let dtype = signature.inputs.first().map_or("", |tensor| &tensor.dtype);
-        let answer = self
-            .callbacks
-            .describe
-            .bind(py)
-            .call1((&self.name, dtype, &route.device))?;
+        let answer = self.callbacks.describe.bind(py).call1((
+            &self.name,
+            dtype,
+            &route.device,
+            call.first_tensor,
+        ))?;
         let Some(context) = answer.extract::<Option<Context>>()? else {
             return Ok(None);
         };
+        let depends_on = if is_routine {
+            context.depends_on(&route.device)?
+        } else {
+            DependsOn::Unknown
+        };
+        let (key, purpose) = (key_for(depends_on), context.purpose(repeats));
         if let Some(capture) = context.capture {
-            let Context {
-                purpose,
-                module,
-                autograd_node,
-                ..
-            } = context;
             capture.get().push(Captured::Call {
                 group: route.group_id,
-                signature: signature.clone().into(),
+                signature: signature.into(),
                 purpose,
-                module,
-                autograd_node,
+                module: context.module,
+                autograd_node: context.autograd_node,
             });
             return Ok(None);
         }
-        let site = Arc::new(context.encode(journal, &stack)?);
-        if !context.varies {
+        let site = Arc::new(context.encode(journal, stack, purpose, asynchronous)?);
+        if depends_on == DependsOn::Nothing {
             let sites = &mut lock(&journal.answers).sites;
             if sites.len() == MOST_SITES {
                 sites.clear();
             }
             sites.insert(place, site.clone());
         }
-        Ok(Some(site))
-    }
-
-    /// The number that torch is about to give the call.
-    fn backend_seq(&self, route: &Route, group: &Bound<PyAny>) -> PyResult<Option<u32>> {
-        let (py, op) = (group.py(), self.layout.op);
-        match &route.hook_counter {
-            _ if op.is_transfer() => Ok(None),
-            // This is the one collective that the Flight Recorder's hook does not count.
-            Some(_) if op == Op::MonitoredBarrier => Ok(None),
-            Some(counter) => {
-                let (counter, name) = (counter.bind(py), intern!(py, "hook_count"));
-                let count = counter.getattr(name)?.extract::<u32>()?.wrapping_add(1);
-                counter.setattr(name, count).map(|()| Some(count))
-            }
-            None if route.backend_count.is_empty() => Ok(None),
-            None => {
-                let issued =
-                    apply(&route.backend_count, group).and_then(|count| count.extract::<u64>());
-                match issued {
-                    Ok(issued) => Ok(Some((issued % (1 << 31)) as u32 + 1)),
-                    Err(error) => self.unless_of_job(py, error).map(|_| None),
-                }
-            }
-        }
-    }
-}
-
-impl Context<'_> {
-    fn encode(&self, journal: &Journal, stack: &KnownStack) -> PyResult<EncodedSite> {
-        let outer = self
-            .outer_stack
-            .iter()
-            .flat_map(|outer| outer.get().0.site().stack);
-        let key = match &self.key {
-            Some((code, line, variable, value)) => journal
-                .files
-                .id(code)?
-                .map(|file| (file, *line, &**variable, &**value)),
-            None => None,
-        };
-        Ok(EncodedSite::from(&Site {
-            stack: stack.site().stack.into_iter().chain(outer).collect(),
-            purpose: &self.purpose,
-            module: &self.module,
-            autograd_node: &self.autograd_node,
+        let bucket_of = context.bucket_of.map(|(id, _)| id);
+        Ok(Some(Origin {
+            site,
+            depends_on,
             key,
+            bucket_of,
         }))
     }
 }

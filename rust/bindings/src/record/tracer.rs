@@ -17,6 +17,7 @@ use pyo3::types::{PyInt, PyTuple};
 use pyo3::{ffi, intern};
 use rustc_hash::FxHashMap;
 use tracediff_core::journal::Flow;
+use tracediff_core::privacy::TextKey;
 use tracediff_core::{OUTSIDE, is_communication_error};
 
 use super::journal::Journal;
@@ -58,6 +59,7 @@ pub struct Tracer {
     sink: Arc<Sink>,
     files: Arc<Files>,
     thread: usize,
+    text_key: TextKey,
     state: Mutex<State>,
     /// `sys.monitoring.DISABLE`, or on older Pythons a function that installs this tracer again.
     hook: Py<PyAny>,
@@ -70,7 +72,7 @@ impl Tracer {
     /// # Safety
     /// The thread is attached, and `object` is a `Tracer` that outlives the result.
     #[inline]
-    pub(super) unsafe fn at<'a>(object: *mut ffi::PyObject) -> &'a Self {
+    pub(crate) unsafe fn at<'a>(object: *mut ffi::PyObject) -> &'a Self {
         // SAFETY: as above.
         unsafe {
             let tracer = Borrowed::from_ptr(Python::assume_attached(), object);
@@ -79,7 +81,7 @@ impl Tracer {
     }
 
     #[inline]
-    pub(super) fn is_known_library(&self, code: usize) -> bool {
+    pub(crate) fn is_known_library(&self, code: usize) -> bool {
         self.files.is_known_library(code)
     }
 
@@ -127,17 +129,17 @@ impl Tracer {
         let known = lock(&self.state).tests.get(&file).cloned();
         let tests = known.unwrap_or_else(|| {
             let source = self.files.take_source(file).unwrap_or_default();
-            let tests = Arc::new(Tests::new(py, &source));
+            let tests = Arc::new(Tests::new(py, &source, self.text_key));
             lock(&self.state).tests.insert(file, tests.clone());
             tests
         });
         if let Some(test) = tests.begun_by(from, to)
             && let Some(frame) = frames(py).next()
         {
-            let (values, place) = (test.read(&frame)?, (file, *test.lines.start()));
+            let (mut values, place) = (tests.read(test, &frame)?, (file, *test.lines.start()));
             let flow = &mut lock(&self.state).flow;
             self.sink
-                .with(|writer| flow.tested(writer, place, &test.names, &values));
+                .with(|writer| flow.tested(writer, place, &test.names, &mut values));
         }
         Ok(())
     }
@@ -306,12 +308,13 @@ unsafe extern "C" fn trace_function(
 impl Tracer {
     /// Follows the calling thread, from the frames that it is already in.
     #[new]
-    fn new(py: Python, journal: &Journal, hook: Py<PyAny>, by_code: bool) -> Self {
+    fn new(py: Python, journal: &Journal, hook: Py<PyAny>, by_code: bool, text_key: u128) -> Self {
         let (sink, files) = (journal.sink.clone(), journal.files.clone());
         let tracer = Self {
             sink,
             files,
             thread: this_thread(),
+            text_key: TextKey(text_key),
             state: Mutex::default(),
             hook,
             exit_failed: false.into(),
@@ -336,7 +339,7 @@ impl Tracer {
 
     /// The address to pass to `PyEval_SetTrace`, which is not part of the stable ABI.
     #[staticmethod]
-    pub(super) fn function_address() -> usize {
+    pub(crate) fn function_address() -> usize {
         trace_function as *const () as usize
     }
 

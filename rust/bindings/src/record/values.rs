@@ -2,19 +2,24 @@
 //! property, `__getattr__`, `__len__` or `__bool__`.
 
 use std::ops::RangeInclusive;
+use std::sync::Mutex;
 
 use pyo3::prelude::*;
 use pyo3::types::{
     PyBool, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple, PyType,
 };
 use pyo3::{ffi, intern};
+use rustc_hash::FxHashSet;
 use tracediff_core::Value;
+use tracediff_core::privacy::{TextKey, names_a_secret};
 use tracediff_core::syntax::{Field, Syntax};
 
-use super::interpreter;
+use super::private::frames::Slot;
+use super::{interpreter, lock, stack};
 
 /// Hashing a longer string would take too long.
 const LONGEST_STRING: isize = 1024;
+const MOST_KEYS: usize = 256;
 
 enum Access {
     Attribute(Py<PyString>),
@@ -24,6 +29,8 @@ enum Access {
 struct Path {
     name: Py<PyString>,
     is_local: bool,
+    /// The code that it was last read in, and its place there.
+    slot: Mutex<Option<(Py<PyAny>, Option<Slot>)>>,
     accesses: Vec<Access>,
 }
 
@@ -35,20 +42,28 @@ pub struct Test {
 }
 
 /// The tests of one file, in order.
-pub struct Tests(Vec<Test>);
+pub struct Tests {
+    tests: Vec<Test>,
+    /// The strings that are written in it.
+    literals: FxHashSet<String>,
+    key: TextKey,
+}
 
 impl Tests {
-    pub fn new(py: Python, source: &str) -> Self {
+    pub fn new(py: Python, source: &str, key: TextKey) -> Self {
         let name = |text: &str| PyString::intern(py, text).unbind();
         let access = |field: &Field| match field {
             Field::Attribute(attribute) => Access::Attribute(name(attribute)),
             Field::Key(key) => Access::Key(name(key)),
         };
         let syntax = Syntax::parse(source);
-        let tests = syntax.tests().map(|test| {
+        let tests = syntax.tests().map(|mut test| {
+            test.paths
+                .retain(|(path, _)| !names_a_secret(path.to_string().trim_end_matches(['"', ']'])));
             let paths = test.paths.iter().map(|(path, is_local)| Path {
                 name: name(&path.name),
                 is_local: *is_local,
+                slot: Mutex::default(),
                 accesses: path.fields.iter().map(access).collect(),
             });
             Test {
@@ -61,57 +76,100 @@ impl Tests {
                 lines: test.lines,
             }
         });
-        Self(tests.collect())
+        Self {
+            tests: tests.collect(),
+            literals: syntax
+                .strings
+                .iter()
+                .cloned()
+                .chain([String::new()])
+                .collect(),
+            key,
+        }
     }
 
     /// The test that a move between two lines begins.
     pub fn begun_by(&self, from: u32, to: u32) -> Option<&Test> {
         let test = self
-            .0
-            .get(self.0.partition_point(|test| *test.lines.end() < to))?;
+            .tests
+            .get(self.tests.partition_point(|test| *test.lines.end() < to))?;
         (test.lines.contains(&to) && !test.lines.contains(&from)).then_some(test)
     }
-}
 
-impl Test {
-    pub fn read(&self, frame: &Bound<PyAny>) -> PyResult<Vec<Value>> {
-        let needs_copy =
-            !interpreter::reads_single_variables() && self.paths.iter().any(|path| path.is_local);
-        let locals = needs_copy
-            .then(|| function_locals(frame))
-            .transpose()?
-            .flatten();
-        let value = |path: &Path| {
-            let variable = match &locals {
-                _ if !path.is_local => global(frame, &path.name),
-                Some(copy) => copy.get_item(&path.name).ok(),
-                None => interpreter::variable(frame, &path.name)?,
-            };
-            let object = variable.and_then(|variable| path.follow(variable));
-            Ok(object.map_or(Value::Unknown, |object| plain(&object)))
+    pub fn read(&self, test: &Test, frame: &Bound<PyAny>) -> PyResult<Vec<Value>> {
+        let text = |text: &str| {
+            if self.literals.contains(text) {
+                Value::of_text(text)
+            } else {
+                self.key.value_of(text)
+            }
         };
-        let values = self.paths.iter().map(value).collect();
-        // Before Python 3.12 this is a copy that the frame keeps, which would hold its tensors
-        // alive.
-        if let Some(copy) = locals
-            .as_ref()
-            .and_then(|locals| locals.cast_exact::<PyDict>().ok())
-        {
-            copy.clear();
-        }
-        values
+        let value = |path: &Path| {
+            let object = path
+                .variable(frame)?
+                .and_then(|variable| path.follow(variable));
+            Ok(object.map_or(Value::Unknown, |object| plain(&object, text)))
+        };
+        test.paths.iter().map(value).collect()
     }
 }
 
 impl Path {
+    fn variable<'py>(&self, frame: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        if !self.is_local {
+            return Ok(global(frame, &self.name));
+        } else if interpreter::reads_single_variables() {
+            return interpreter::variable(frame, &self.name);
+        }
+        let code = stack::code(frame);
+        let known = lock(&self.slot)
+            .as_ref()
+            .filter(|(own, _)| own.is(&code))
+            .map(|&(_, slot)| slot);
+        let slot = known.map_or_else(|| Slot::of(&code, self.name.bind(frame.py())), Ok)?;
+        if known.is_none() {
+            let _replaced = lock(&self.slot).replace((code.unbind(), slot));
+        }
+        Ok(slot.and_then(|slot| slot.read(frame)))
+    }
+
     fn follow<'py>(&self, variable: Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
         self.accesses
             .iter()
             .try_fold(variable, |object, access| match access {
                 Access::Attribute(name) => attribute(&object, name.bind(object.py())),
-                Access::Key(key) => object.cast::<PyDict>().ok()?.get_item(key).ok()?,
+                Access::Key(key) => item(object.cast::<PyDict>().ok()?, key.bind(object.py())),
             })
     }
+}
+
+/// A lookup would call the `__eq__` of any other key that has the same hash.
+fn item<'py>(dict: &Bound<'py, PyDict>, key: &Bound<PyString>) -> Option<Bound<'py, PyAny>> {
+    let is_key = |own: &Bound<PyAny>| {
+        own.is(key)
+            || own
+                .cast_exact::<PyString>()
+                .is_ok_and(|own| own.as_any().eq(key).unwrap_or(false))
+    };
+    dict.iter()
+        .take(MOST_KEYS)
+        .find(|(own, _)| is_key(own))
+        .map(|(_, value)| value)
+}
+
+/// A variable of a function's frame, or `None`. It leaves no trace in the frame.
+#[pyfunction]
+pub fn read_variable<'py>(
+    frame: &Bound<'py, PyAny>,
+    name: Bound<'py, PyString>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    if frame.get_type().fully_qualified_name()? != "frame" {
+        return Ok(None);
+    }
+    if interpreter::reads_single_variables() {
+        return interpreter::variable(frame, &name.unbind());
+    }
+    Ok(Slot::of(&stack::code(frame), &name)?.and_then(|slot| slot.read(frame)))
 }
 
 fn global<'py>(frame: &Bound<'py, PyAny>, name: &Py<PyString>) -> Option<Bound<'py, PyAny>> {
@@ -119,20 +177,7 @@ fn global<'py>(frame: &Bound<'py, PyAny>, name: &Py<PyString>) -> Option<Bound<'
     globals.cast::<PyDict>().ok()?.get_item(name).ok()?
 }
 
-/// `None` unless the frame is a function's. The variables of any other are no copy, and a file
-/// that was edited after its import can mislead about which it is.
-fn function_locals<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
-    const IS_FUNCTION: u32 = 0x1;
-    let py = frame.py();
-    let flags: u32 = super::stack::code(frame)
-        .getattr(intern!(py, "co_flags"))?
-        .extract()?;
-    (flags & IS_FUNCTION != 0)
-        .then(|| frame.getattr(intern!(py, "f_locals")))
-        .transpose()
-}
-
-fn plain(object: &Bound<PyAny>) -> Value {
+fn plain(object: &Bound<PyAny>, of_text: impl Fn(&str) -> Value) -> Value {
     let length = |length: usize| Value::Length(length as u64);
     if object.is_none() {
         Value::None
@@ -148,7 +193,7 @@ fn plain(object: &Bound<PyAny>) -> Value {
         is_short
             .then(|| text.to_str().ok())
             .flatten()
-            .map_or(Value::Object, Value::of_text)
+            .map_or(Value::Object, of_text)
     } else if let Ok(list) = object.cast::<PyList>() {
         length(list.len())
     } else if let Ok(tuple) = object.cast::<PyTuple>() {

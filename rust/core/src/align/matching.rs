@@ -5,7 +5,9 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashSet;
 
 use super::groups::{Group, Member};
-use crate::model::{CallRef, CallView, Difference, GroupId, Job, Op, Signature, State, difference};
+use crate::model::{
+    CallRef, CallView, Difference, GroupId, Job, Op, Purpose, Signature, State, difference,
+};
 
 /// Past this many sides every rank differs, and which is like which no longer matters.
 const MOST_SIDES_COMPARED: usize = 64;
@@ -32,9 +34,10 @@ impl Mismatch {
 
 fn compare(a: CallView, b: CallView) -> Option<Difference> {
     let purposes = a.site().purpose.as_ref().zip(b.site().purpose.as_ref());
-    let other_purpose = purposes
-        .is_some_and(|(a, b)| a != b)
-        .then_some(Difference::Purpose);
+    let other_purpose = purposes.filter(|(a, b)| a != b).map(|(a, _)| match a {
+        Purpose::Named { .. } => Difference::Op,
+        _ => Difference::Purpose,
+    });
     difference(a.signature(), b.signature())
         .into_iter()
         .chain(other_purpose)

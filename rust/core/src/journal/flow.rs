@@ -12,6 +12,10 @@ use crate::model::{OUTSIDE, Value};
 /// communication.
 const HOT: u32 = 2000;
 
+/// A test whose values change more often than this between two calls or marks is looking at data,
+/// such as the characters of a text. Its numbers and strings are then not kept.
+const MOST_CHANGES: u32 = 4;
+
 /// These are counted apart, so that a hot line does not hide that functions begin and end.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Move {
@@ -34,6 +38,8 @@ struct TestState {
     /// What was written last, and in which lap.
     values: Vec<Value>,
     lap: u64,
+    event_count: u64,
+    changes: u32,
 }
 
 /// What one thread has done at each line so far.
@@ -96,7 +102,7 @@ impl Flow {
         writer: &mut Writer,
         (file, line): (u32, u32),
         names: &[String],
-        values: &[Value],
+        values: &mut [Value],
     ) -> io::Result<()> {
         let id = self.tests.len() as u32;
         let state = self.tests.entry((file, line)).or_insert_with(|| {
@@ -111,12 +117,24 @@ impl Flow {
                 id,
                 values: Vec::new(),
                 lap: 0,
+                event_count: 0,
+                changes: 0,
             }
         });
+        if state.event_count != writer.event_count() {
+            (state.event_count, state.changes) = (writer.event_count(), 0);
+        }
+        if state.changes >= MOST_CHANGES {
+            let data = values
+                .iter_mut()
+                .filter(|value| !matches!(value, Value::None | Value::Bool(_) | Value::Object));
+            data.for_each(|value| *value = Value::Unknown);
+        }
         if state.values == values && state.lap == writer.lap() {
             return Ok(());
         }
-        values.clone_into(&mut state.values);
+        state.changes += 1;
+        (*values).clone_into(&mut state.values);
         state.lap = writer.lap();
         writer.write_flow(&Record::Values {
             test: state.id,

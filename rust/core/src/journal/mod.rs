@@ -1,8 +1,10 @@
 //! The journal's format, and the part of the recorder that needs no Python. docs/journal.md
 //! describes the bytes.
 
+mod backlog;
 mod encoded;
 mod flow;
+mod numbering;
 mod ring;
 mod user_code;
 pub(crate) mod wire;
@@ -10,16 +12,17 @@ mod writer;
 
 use serde::Serialize;
 
-pub use encoded::{EncodedGraph, EncodedSite};
+pub use backlog::{BACKLOG_BYTES, SharedBytes, write_backlog};
+pub use encoded::{EncodedGraph, EncodedSignature, EncodedSite};
 pub use flow::Flow;
 pub use user_code::{Classified, UserCode};
-pub use wire::{MarkKind, Site};
+pub use wire::{MarkKind, Purpose, Site};
 pub use writer::Writer;
 
 /// The first bytes of every journal.
 pub const MAGIC: &[u8; 8] = b"\x89TDJ\r\n\x1a\n";
 /// Each version only adds to the one before, so one reader serves them all.
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 /// The magic number, the version and the size of a half.
 pub(crate) const HEADER_LEN: usize = 20;
 /// Each half opens with its lap number.

@@ -1,7 +1,6 @@
 //! The journal's file: two halves that are written in turn, a frame at a time.
 //!
-//! It uses plain writes. A memory map would be quicker, but turns a full disk into SIGBUS in the
-//! job.
+//! It uses plain writes. A map of the file would turn a full disk into SIGBUS in the job.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -64,35 +63,38 @@ impl Ring {
         if self.append(&encode(&Record::Continues)).is_err() {
             // Without its end marker a journal reads as cut short, and spoiling that needs no new
             // space.
-            let _ = self
-                .write_at_end(&[0xff])
+            let _ = write_at(&self.file, &[0xff], self.end())
                 .or_else(|_| self.file.set_len(self.end()));
         }
     }
 
-    /// One write holds the frame and an end marker, which the next frame overwrites. A file that
-    /// lacks the marker was cut; one that has it shows all that its writer did.
     fn put(&mut self, prefix: &[u8], payload: &[u8]) -> io::Result<()> {
-        let length = encode(&(payload.len() as u64));
-        let frame = [prefix, &length, payload, &checksum(self.lap, payload), &[0]].concat();
-        self.write_at_end(&frame)?;
+        let frame = frame(prefix, self.lap, payload);
+        write_at(&self.file, &frame, self.end())?;
         self.offset += frame.len() as u64 - 1;
         Ok(())
     }
 
     /// The position of the end marker in the file.
-    fn end(&self) -> u64 {
+    pub fn end(&self) -> u64 {
         HEADER_LEN as u64 + (self.lap - 1) % 2 * self.half + self.offset
     }
+}
 
-    #[cfg(unix)]
-    fn write_at_end(&self, bytes: &[u8]) -> io::Result<()> {
-        std::os::unix::fs::FileExt::write_all_at(&self.file, bytes, self.end())
-    }
+/// One write holds the frame and an end marker, which the next frame overwrites. A file that lacks
+/// the marker was cut; one that has it shows all that its writer did.
+pub fn frame(prefix: &[u8], lap: u64, payload: &[u8]) -> Vec<u8> {
+    let length = encode(&(payload.len() as u64));
+    [prefix, &length, payload, &checksum(lap, payload), &[0]].concat()
+}
 
-    #[cfg(not(unix))]
-    fn write_at_end(&self, bytes: &[u8]) -> io::Result<()> {
-        io::Seek::seek(&mut &self.file, io::SeekFrom::Start(self.end()))?;
-        (&self.file).write_all(bytes)
-    }
+#[cfg(unix)]
+pub fn write_at(file: &File, bytes: &[u8], position: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::write_all_at(file, bytes, position)
+}
+
+#[cfg(not(unix))]
+pub fn write_at(mut file: &File, bytes: &[u8], position: u64) -> io::Result<()> {
+    io::Seek::seek(&mut file, io::SeekFrom::Start(position))?;
+    file.write_all(bytes)
 }

@@ -53,9 +53,14 @@ impl UserCode {
         }
     }
 
-    /// `file` is the name that a code object gives.
+    /// `file` is the name that a code object gives, here and below.
+    pub fn full_path(&self, file: &str) -> PathBuf {
+        self.working_folder.join(file)
+    }
+
+    /// Reads the file if it is the user's.
     pub fn classify(&mut self, file: &str) -> Classified {
-        let full = self.working_folder.join(file);
+        let full = self.full_path(file);
         let library = |path: &Path| Classified {
             path: path.to_string_lossy().into_owned(),
             source: None,

@@ -6,6 +6,7 @@
 
 pub mod facts;
 pub mod numbers;
+pub mod version2;
 
 use serde::{Deserialize, Serialize};
 
@@ -153,6 +154,13 @@ pub enum Record<'a> {
     CorrectedGraph {
         graph: u32,
     },
+    /// A thread has waited for a call, until `at`. Since version 3, as are the rest.
+    Waited {
+        at: u64,
+        microseconds: u64,
+        /// The group and the `seq`, if it is known which call that was.
+        call: Option<(u32, u32)>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -165,6 +173,7 @@ pub enum Value {
     Length(u64),
     Text(u16),
     Object,
+    KeyedText { key: u16, hash: u16 },
 }
 
 /// Converts between two enums of [`Value`]'s shape.
@@ -181,6 +190,7 @@ macro_rules! convert_value {
                     From::Float(bits) => Self::Float(bits),
                     From::Length(length) => Self::Length(length),
                     From::Text(hash) => Self::Text(hash),
+                    From::KeyedText { key, hash } => Self::KeyedText { key, hash },
                     From::Object => Self::Object,
                 }
             }
@@ -194,8 +204,10 @@ convert_value!(model::Value => Value);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Definition {
     Signature,
-    Site,
+    /// Up to version 2.
+    TextSite,
     Graph,
+    Site,
 }
 
 /// An event of training that is no call. A mark also has a number, its detail.
@@ -226,30 +238,36 @@ pub struct Site<'a> {
     /// File, line and function, innermost first.
     #[serde(borrow)]
     pub stack: Vec<(u32, u32, &'a str)>,
-    /// `DDP gradient bucket 0`, `DDP map of used parameters`, either with ` of model 2`, or `FSDP
-    /// unit layers.0`.
-    pub purpose: &'a str,
+    /// The part of a model that a wrapper made the call for.
+    pub purpose: Option<Purpose>,
     /// The module whose parameters it is for.
     pub module: &'a str,
     /// The autograd node that was running.
     pub autograd_node: &'a str,
     /// The file, line, variable and value of the loop around it.
     pub key: Option<(u32, u32, &'a str, &'a str)>,
+    /// The caller did not wait for the call. `None` if torch does not say.
+    pub asynchronous: Option<bool>,
 }
 
-pub fn parse_purpose(text: &str) -> Option<model::Purpose> {
-    if let Some(name) = text.strip_prefix("FSDP unit ") {
-        return Some(model::Purpose::FsdpUnit { name: name.into() });
-    }
-    let (part, model) = text.split_once(" of model ").unwrap_or((text, "1"));
-    let model = model.parse().ok()?;
-    match part.strip_prefix("DDP gradient bucket ") {
-        Some(index) => Some(model::Purpose::DdpBucket {
-            index: index.parse().ok()?,
-            model,
-        }),
-        None => (part == "DDP map of used parameters")
-            .then_some(model::Purpose::DdpUsedParameters { model }),
+/// What a call is for. Several DDP models on one group are numbered from 1.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "`model::Purpose` explains them")]
+pub enum Purpose {
+    DdpBucket { index: u32, model: u32 },
+    DdpUsedParameters { model: u32 },
+    FsdpUnit { name: String },
+    Named { name: String },
+}
+
+impl From<Purpose> for model::Purpose {
+    fn from(purpose: Purpose) -> Self {
+        match purpose {
+            Purpose::DdpBucket { index, model } => Self::DdpBucket { index, model },
+            Purpose::DdpUsedParameters { model } => Self::DdpUsedParameters { model },
+            Purpose::FsdpUnit { name } => Self::FsdpUnit { name },
+            Purpose::Named { name } => Self::Named { name },
+        }
     }
 }
 

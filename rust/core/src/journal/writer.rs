@@ -4,26 +4,32 @@ use std::fs::File;
 use std::io;
 use std::mem::take;
 use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::encoded::{EncodedGraph, EncodedSite};
+use super::backlog::{Backlog, SharedBytes};
+use super::encoded::{Encoded, EncodedGraph, EncodedSignature, EncodedSite};
+use super::numbering::Numbering;
 use super::ring::Ring;
-use super::wire::{self, Definition, MarkKind, Record};
+use super::wire::facts::Fact;
+use super::wire::{Definition, MarkKind, Record};
 use super::{append, encode};
-use crate::model::{Members, Op, RankRange, Signature, UNKNOWN};
+use crate::model::{Members, RankRange, UNKNOWN};
 
 /// Lines are written one by one while that costs under this share of the time; past it they go in
 /// batches.
 const LINE_WRITE_SHARE: u32 = 400;
 const LINE_WRITE_ALLOWANCE: Duration = Duration::from_millis(20);
-const MOST_CHANNELS: usize = 1 << 18;
 const MOST_START_UP_BYTES: usize = 512 << 10;
 const BATCH_BYTES: usize = 8 << 10;
 
-/// A direction, a peer and a tag; all collectives of a group share the default one.
-type Channel = (u32, Op, Option<u32>, i64);
+/// A number for a table of slots, which no other table of this process has.
+fn new_table() -> u32 {
+    static TABLES: AtomicU32 = AtomicU32::new(1);
+    TABLES.fetch_add(1, Ordering::Relaxed)
+}
 
 /// The journal of one process. Files and groups are referred to by the ids that it hands out.
 pub struct Writer {
@@ -37,10 +43,10 @@ pub struct Writer {
     /// The control flow before the first step. Every lap repeats it, since resuming and seeding go
     /// wrong there.
     start_up: Vec<u8>,
-    slots: [FxHashMap<Vec<u8>, u32>; 3],
-    issued: FxHashMap<Channel, u32>,
-    latest: FxHashMap<u32, Channel>,
-    groups: u32,
+    slots: [FxHashMap<Vec<u8>, u32>; 4],
+    table: u32,
+    numbering: Numbering,
+    backlog: Option<Backlog>,
     files: u32,
     optimizer_steps: u32,
     started: Instant,
@@ -64,9 +70,9 @@ impl Writer {
             definitions: Vec::new(),
             start_up: Vec::new(),
             slots: Default::default(),
-            issued: FxHashMap::default(),
-            latest: FxHashMap::default(),
-            groups: 0,
+            table: new_table(),
+            numbering: Numbering::default(),
+            backlog: None,
             files: 0,
             optimizer_steps: 0,
             started: Instant::now(),
@@ -76,6 +82,22 @@ impl Writer {
             working_count: 0,
             batching: false,
             line_write_time: Duration::ZERO,
+        })
+    }
+
+    /// With shared memory, records stay in it until the next `flush`.
+    pub fn set_backlog(&mut self, memory: Option<Box<dyn SharedBytes>>) -> io::Result<()> {
+        self.flush()?;
+        self.backlog = memory.map(Backlog::new);
+        Ok(())
+    }
+
+    /// Returns whether the pending records are safe without a write.
+    fn keep_in_backlog(&mut self) -> bool {
+        let (ring, pending) = (&self.ring, &self.pending);
+        let backlog = self.backlog.as_mut().filter(|_| ring.has_room(pending));
+        backlog.is_some_and(|backlog| {
+            pending.len() as u64 <= ring.half / 16 && backlog.keep(pending, ring.end(), ring.lap)
         })
     }
 
@@ -104,7 +126,7 @@ impl Writer {
 
     pub(crate) fn write(&mut self, record: &Record) -> io::Result<()> {
         self.buffer(record);
-        if self.batching && !self.batch_is_full() {
+        if self.keep_in_backlog() || (self.batching && !self.batch_is_full()) {
             Ok(())
         } else {
             self.flush()
@@ -119,7 +141,10 @@ impl Writer {
         self.batching = true;
         let outcome = write(self);
         self.batching = false;
-        outcome.and_then(|result| self.flush().map(|()| result))
+        if !self.keep_in_backlog() {
+            self.flush()?;
+        }
+        outcome
     }
 
     fn batch_is_full(&self) -> bool {
@@ -160,6 +185,9 @@ impl Writer {
         if self.optimizer_steps == 0 && self.ring.lap == 1 && self.start_up.len() < room {
             self.start_up = append(record, take(&mut self.start_up));
         }
+        if self.keep_in_backlog() {
+            return Ok(());
+        }
         // Asking the clock would cost as much as the record, so this goes by the last progress.
         let share = Duration::from_micros(self.last_progress) / LINE_WRITE_SHARE;
         if self.line_write_time < LINE_WRITE_ALLOWANCE + share {
@@ -172,8 +200,11 @@ impl Writer {
         Ok(())
     }
 
-    /// `pinned` facts are repeated in each lap.
-    pub fn fact(&mut self, json: &str, pinned: bool) -> io::Result<()> {
+    /// Refuses a fact or a key that the format does not have.
+    pub fn fact(&mut self, json: &str) -> io::Result<()> {
+        let pinned = !Fact::parse_strictly(json)
+            .map_err(io::Error::other)?
+            .is_passing();
         let record = Record::Fact {
             at: self.now(),
             json,
@@ -199,7 +230,7 @@ impl Writer {
         self.files - 1
     }
 
-    /// Returns the id.
+    /// Returns the id. `issued` counts the group's collectives from before recording began.
     pub fn define_group(
         &mut self,
         name: &str,
@@ -207,115 +238,92 @@ impl Writer {
         backend: &str,
         generation: u32,
         ranks: &[u32],
+        issued: u32,
     ) -> u32 {
+        let id = self.numbering.add_group(issued);
         let ranges: Vec<RankRange> = ranks.iter().copied().collect::<Members>().into();
         let members = ranges.into_iter().map(Into::into).collect();
         self.pin(&Record::DefineGroup {
-            id: self.groups,
+            id,
             name,
             description,
             backend,
             generation,
             members,
         });
-        self.groups += 1;
-        self.groups - 1
-    }
-
-    /// For a group that was in use before recording began.
-    pub fn resume_numbering(&mut self, group: u32, issued: u32) {
-        self.issued.insert((group, Op::Other, None, 0), issued);
+        id
     }
 
     /// The slots of the definitions that the next record uses.
-    pub(crate) fn define<const N: usize>(
+    fn define<const N: usize>(
         &mut self,
-        wanted: [(Definition, &[u8]); N],
+        wanted: [(Definition, &Encoded); N],
     ) -> io::Result<[u32; N]> {
         if self.definitions.len() as u64 > (self.ring.half / 8).min(4 << 20) {
             self.flush()?;
             self.definitions.clear();
             self.slots.iter_mut().for_each(FxHashMap::clear);
+            self.table = new_table();
         }
-        Ok(wanted.map(|(kind, bytes)| {
-            let slots = &mut self.slots[kind as usize];
-            if let Some(&slot) = slots.get(bytes) {
-                return slot;
-            }
-            let slot = slots.len() as u32;
-            slots.insert(bytes.to_vec(), slot);
-            let record = Record::Define { slot, kind, bytes };
-            self.definitions = append(&record, take(&mut self.definitions));
-            self.buffer(&record);
-            slot
+        Ok(wanted.map(|(kind, encoded)| {
+            encoded.slot_in(self.table).unwrap_or_else(|| {
+                let slot = self.slot_of(kind, &encoded.bytes);
+                encoded.remember(self.table, slot);
+                slot
+            })
         }))
     }
 
-    /// `backend_seq` is the number that torch gives the call, if it gives one.
+    fn slot_of(&mut self, kind: Definition, bytes: &[u8]) -> u32 {
+        let slots = &mut self.slots[kind as usize];
+        if let Some(&slot) = slots.get(bytes) {
+            return slot;
+        }
+        let slot = slots.len() as u32;
+        slots.insert(bytes.to_vec(), slot);
+        let record = Record::Define { slot, kind, bytes };
+        self.definitions = append(&record, take(&mut self.definitions));
+        self.buffer(&record);
+        slot
+    }
+
+    /// Returns its `seq`. `backend_seq` is the number that torch gives the call, if it gives one.
     pub fn call(
         &mut self,
         group: u32,
-        signature: &Signature,
+        signature: &EncodedSignature,
         site: &EncodedSite,
         backend_seq: Option<u32>,
-    ) -> io::Result<()> {
-        let [signature_slot, site] = self.define([
-            (
-                Definition::Signature,
-                &encode(&wire::Signature::from(signature)),
-            ),
+    ) -> io::Result<u32> {
+        let seq = self.numbering.next(group, signature);
+        let [signature, site] = self.define([
+            (Definition::Signature, &signature.encoded),
             (Definition::Site, &site.0),
         ])?;
-        let seq = if signature.op.is_creation() {
-            0
-        } else {
-            self.next_seq(group, signature)
-        };
         let (at, backend_seq) = (self.progress(), backend_seq.unwrap_or(UNKNOWN));
         self.write(&Record::Call {
             at,
             group,
-            signature: signature_slot,
+            signature,
             site,
             seq,
             backend_seq,
+        })?;
+        Ok(seq)
+    }
+
+    /// A wait has ended. `call` is the group and the `seq` of what it was for, if that is known.
+    pub fn waited(&mut self, time: Duration, call: Option<(u32, u32)>) -> io::Result<()> {
+        self.write(&Record::Waited {
+            at: self.now(),
+            microseconds: time.as_micros() as u64,
+            call,
         })
-    }
-
-    fn next_seq(&mut self, group: u32, signature: &Signature) -> u32 {
-        let channel = match signature.op {
-            Op::Send | Op::Recv => (group, signature.op, signature.root, signature.tag),
-            _ => (group, Op::Other, None, 0),
-        };
-        // A job that gives each message a tag of its own must not grow this table for ever.
-        if self.issued.len() >= MOST_CHANNELS
-            && signature.op.is_transfer()
-            && !self.issued.contains_key(&channel)
-        {
-            self.latest.remove(&group);
-            return UNKNOWN;
-        }
-        self.latest.insert(group, channel);
-        let count = self.issued.entry(channel).or_default();
-        *count = count.saturating_add(1);
-        *count
-    }
-
-    /// The `seq` of a group's latest collective.
-    pub fn latest_seq(&self, group: u32) -> u32 {
-        let count = self.issued.get(&(group, Op::Other, None, 0));
-        count.copied().unwrap_or(0)
     }
 
     /// Takes back the group's latest call.
     pub fn reject(&mut self, group: u32, reason: &str) -> io::Result<()> {
-        if let Some(count) = self
-            .latest
-            .remove(&group)
-            .and_then(|channel| self.issued.get_mut(&channel))
-        {
-            *count -= 1;
-        }
+        self.numbering.undo(group);
         self.write(&Record::Rejected { group, reason })
     }
 
@@ -474,6 +482,7 @@ impl Writer {
             ));
         }
         self.ring.append(&payload)?;
+        self.backlog.iter_mut().for_each(Backlog::clear);
         payload.clear();
         self.pending = payload;
         Ok(())
@@ -481,7 +490,9 @@ impl Writer {
 
     /// Says, if it still can, that what follows is missing. Without this a reader would take the
     /// process for dead.
-    pub fn abandon(self) {
+    pub fn abandon(mut self) {
+        let _ = self.flush();
+        self.backlog.iter_mut().for_each(Backlog::clear);
         self.ring.abandon();
     }
 
@@ -491,11 +502,9 @@ impl Writer {
     }
 
     fn next_lap(&mut self) -> io::Result<()> {
-        let counts = self
-            .issued
-            .iter()
-            .filter(|(channel, _)| channel.1 == Op::Other);
-        let collectives = counts.map(|(channel, &count)| (channel.0, count)).collect();
+        // What it holds belongs to the lap that is about to be closed.
+        self.backlog.iter_mut().for_each(Backlog::clear);
+        let collectives = self.numbering.collectives();
         let (at, optimizer_steps) = (self.last_progress, self.optimizer_steps);
         let progress = encode(&Record::Progress {
             at,

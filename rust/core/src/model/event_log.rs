@@ -117,6 +117,13 @@ pub struct EventTime {
     pub at: i64,
 }
 
+/// A wait for a call, which ended before the event at `position`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TimeWaited {
+    pub position: u32,
+    pub microseconds: u32,
+}
+
 /// A *position* is an index into `events`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct EventLog {
@@ -134,6 +141,7 @@ pub struct EventLog {
     pub numbers: Numbers,
     /// Of the latest calls and marks, or of all if tables were asked for.
     pub times: VecDeque<EventTime>,
+    pub waits: Vec<TimeWaited>,
     /// Refused calls, with the reason that torch gave.
     pub rejections: Vec<(CallId, String)>,
     /// The backend had let go of the last call. On gloo that may also mean that it failed.

@@ -30,7 +30,7 @@ pub use errors::{
 };
 pub use event_log::{
     Edge, Event, EventLog, EventTime, Exception, Graph, Handling, LoaderPass, Mark, MarkKind,
-    OUTSIDE,
+    OUTSIDE, TimeWaited,
 };
 pub use facts::{Gpu, Kill, Launch, Request, Setting, Setup, Stall};
 pub use ids::{
@@ -48,7 +48,7 @@ pub use ranks::{MAX_WORLD, Members, Rank, RankRange, plausible_rank, sorted};
 pub use signals::{
     SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGTERM, signal_description, signal_name, signal_number,
 };
-pub use signature::{Op, Signature, Tensor, split_elements, total_elements};
+pub use signature::{EXTERNAL_BACKEND, Op, Signature, Tensor, split_elements, total_elements};
 pub use site::{Frame, Line, LoopKey, Purpose, Site, Text, is_users_file};
 pub use source::{Coverage, Source};
 pub use stack::{is_in_backward, is_in_torch, is_loading_data, waits_for_ranks};

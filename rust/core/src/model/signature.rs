@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// The backend of a call that `tracediff.collective` recorded.
+pub const EXTERNAL_BACKEND: &str = "external";
+
 /// The kind of a call. Variants of one collective that a backend pairs with each other share a
 /// kind.
 #[derive(
@@ -210,7 +213,7 @@ impl Signature {
 
     /// The backend runs the call on the CPU, and a rank that waits for it blocks there.
     pub fn blocks_host(&self) -> bool {
-        self.backend == "gloo"
+        self.backend == "gloo" || (self.backend == EXTERNAL_BACKEND && self.device == "cpu")
     }
 
     /// The call is queued on a device, so its rank goes on whether or not it finishes.

@@ -117,6 +117,10 @@ pub enum Purpose {
     FsdpUnit {
         name: String,
     },
+    /// A library's own kind of collective, by the name that it gave to `tracediff.collective`.
+    Named {
+        name: String,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -128,6 +132,8 @@ pub struct Site {
     pub module: String,
     pub autograd_node: String,
     pub key: Option<LoopKey>,
+    /// The caller did not wait for the call. `None` if that is not known.
+    pub asynchronous: Option<bool>,
 }
 
 impl Site {
@@ -174,6 +180,6 @@ impl Site {
 
     /// DDP, FSDP or DeepSpeed made the call for a model's parameters.
     pub fn is_by_wrapper(&self) -> bool {
-        self.purpose.is_some() || self.is_zero_bucket()
+        !matches!(self.purpose, None | Some(Purpose::Named { .. })) || self.is_zero_bucket()
     }
 }

@@ -51,6 +51,7 @@ impl Trace {
         log.events.truncate(position);
         log.call_positions.truncate(calls);
         log.times.retain(|time| (time.position as usize) < position);
+        log.waits.retain(|wait| wait.position as usize <= position);
         log.rejections.retain(|&(call, _)| call < calls);
         log.handling.retain(|handled| handled.position <= position);
         self.times.truncate(calls);

@@ -19,14 +19,21 @@ pub enum Value {
     Float(u64),
     /// The length of a built-in container.
     Length(u64),
-    /// The hash of a string.
+    /// The hash of a string that is written in the source.
     Text(u16),
+    /// The hash of any other string, under a secret.
+    KeyedText {
+        /// Stands for the secret. Hashes under different ones cannot be compared.
+        key: u16,
+        /// The hash.
+        hash: u16,
+    },
     /// Some object that is not `None`.
     Object,
 }
 
 impl Value {
-    /// The hash is short, so that it tells strings apart and cannot give one away.
+    /// For a literal, which a report can then name by the source.
     pub fn of_text(text: &str) -> Self {
         Self::Text(crc32fast::hash(text.as_bytes()) as u16)
     }
@@ -35,6 +42,7 @@ impl Value {
     pub fn differs_from(self, other: Self) -> Option<bool> {
         match (self, other) {
             (Self::Unknown, _) | (_, Self::Unknown) => None,
+            (Self::KeyedText { key: ours, .. }, Self::KeyedText { key, .. }) if ours != key => None,
             _ if self != other => Some(true),
             (Self::Object | Self::Length(1..), _) => None,
             _ => Some(false),

@@ -14,6 +14,7 @@ use std::sync::LazyLock;
 use index_vec::IndexVec;
 use regex::Regex;
 use rustc_hash::FxHashSet;
+pub(crate) use statements::parse_tree;
 
 index_vec::define_index_type! {
     /// A module, a class or a function, within its file.
@@ -191,8 +192,6 @@ pub(crate) struct Scope {
     pub parameters: Vec<String>,
     /// The variables that belong to it, its parameters too.
     pub locals: FxHashSet<String>,
-    /// It may hold the dictionary of its own variables.
-    pub sees_its_locals: bool,
 }
 
 /// A statement at which the recorder keeps values.
@@ -210,7 +209,7 @@ pub struct Syntax {
     statements: Vec<Statement>,
     pub(crate) scopes: IndexVec<ScopeId, Scope>,
     /// The short strings that are written in it.
-    pub(crate) strings: Vec<String>,
+    pub strings: Vec<String>,
 }
 
 impl Syntax {
@@ -264,7 +263,7 @@ impl Syntax {
         const MOST_VALUES: usize = 8;
         self.statements.iter().filter_map(|statement| {
             let scope = statement.scope.map(|id| &self.scopes[id]);
-            if scope.is_some_and(|scope| scope.is_class || scope.sees_its_locals) {
+            if scope.is_some_and(|scope| scope.is_class) {
                 return None;
             }
             let is_local = |path: &Path| self.owner(&path.name, statement.scope).is_some();

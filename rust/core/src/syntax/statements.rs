@@ -1,7 +1,7 @@
 //! Walks a file's blocks, and notes where each statement stands.
 
 use rustc_hash::FxHashSet;
-use tree_sitter::{Node, Parser};
+use tree_sitter::{Node, Parser, Tree};
 
 use super::expressions::{Expressions, children};
 use super::{InLine, Kind, Path, Scope, ScopeId, Statement, Syntax};
@@ -29,18 +29,22 @@ struct Walk<'a> {
     borrowed: Vec<(ScopeId, String)>,
 }
 
-pub fn parse(text: &str) -> Syntax {
+pub fn parse_tree(text: &str) -> Option<Tree> {
     let mut parser = Parser::new();
     parser
         .set_language(&tree_sitter_python::LANGUAGE.into())
         .expect("Cargo.lock pairs the grammar with its parser");
+    parser.parse(text, None)
+}
+
+pub fn parse(text: &str) -> Syntax {
     let mut walk = Walk {
         text,
         syntax: Syntax::default(),
         imported: FxHashSet::default(),
         borrowed: Vec::new(),
     };
-    if let Some(tree) = parser.parse(text, None) {
+    if let Some(tree) = parse_tree(text) {
         walk.block(tree.root_node(), &Around::default());
     }
     walk.finish()
@@ -247,7 +251,6 @@ impl Walk<'_> {
             is_class: node.kind() == "class_definition",
             locals: parameters.iter().cloned().collect(),
             parameters,
-            sees_its_locals: false,
         });
         let Some(body) = node.child_by_field_name("body") else {
             return;
@@ -282,11 +285,6 @@ impl Walk<'_> {
             scope
                 .locals
                 .extend(assigned.map(|write| write.path.name.clone()));
-            let names = ["locals", "vars", "exec", "eval"];
-            scope.sees_its_locals |= statement
-                .receivers
-                .iter()
-                .any(|path| names.contains(&path.name.as_str()));
         }
         match self.syntax.statements.last_mut() {
             Some(last) if last.last_line >= statement.line => last.absorb(statement),

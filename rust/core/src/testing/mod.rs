@@ -153,7 +153,7 @@ impl Scenario {
             let mut writer = self.open_journal(folder, "launcher", 0);
             let opening = json!({"fact": "launch", "request": {}});
             for fact in [&opening].into_iter().chain(&self.launcher_facts) {
-                writer.fact(&fact.to_string(), true).unwrap();
+                writer.fact(&fact.to_string()).unwrap();
             }
         }
         for (name, text) in &self.files {
@@ -172,7 +172,7 @@ impl Scenario {
         let hours = i64::from(*folder.as_os_str().as_encoded_bytes().last().unwrap());
         let started = hours * 3_600_000_000_000;
         let fact = json!({"fact": "process", "identity": identity, "started_ns": started});
-        writer.fact(&fact.to_string(), true).unwrap();
+        writer.fact(&fact.to_string()).unwrap();
         writer
     }
 

@@ -5,7 +5,7 @@
 //!   `size`, `dtype`, `root` (also the peer of a transfer), `op`, `sends` and `expects` (splits, as
 //!   `1+2`), `bucket`, `unit`, `node` and `key`. With `name`, this rank knows the group by another
 //!   number. With `pending`, the making of a group does not return. With `rejected`, torch refuses
-//!   the call.
+//!   the call. With `async`, the caller does not wait for it, until a `wait`.
 //! - `3>5` moves from line 3 to line 5. Later words are at that line, and the first are at line 1.
 //! - `in(file,function)` puts later words within a function of a library, until a bare `in`.
 //! - `throw(Name)` is an exception that does not end the rank.
@@ -31,7 +31,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{Scenario, token};
-use crate::journal::{EncodedGraph, EncodedSite, Flow, MarkKind, Site, Writer};
+use crate::journal::{EncodedGraph, EncodedSite, Flow, MarkKind, Purpose, Site, Writer};
 use crate::model::{Op, SIGTERM, Signature, Tensor};
 
 pub struct Word<'a> {
@@ -128,6 +128,7 @@ pub fn write(scenario: &Scenario, folder: &Path, rank: usize) {
             scenario.backend,
             0,
             members,
+            0,
         );
     }
     let mut recorder = Recorder {
@@ -176,7 +177,7 @@ impl<'a> Recorder<'a> {
     }
 
     fn fact(&mut self, fact: &Value) -> io::Result<()> {
-        self.writer.fact(&fact.to_string(), true)
+        self.writer.fact(&fact.to_string())
     }
 
     fn perform(&mut self, word: &Word<'a>) -> io::Result<()> {
@@ -255,6 +256,7 @@ impl<'a> Recorder<'a> {
                 self.writer.skip(Duration::from_secs(1));
                 Ok(())
             }
+            "wait" => self.writer.waited(Duration::ZERO, None),
             "aborted" | "killed" => self.writer.alive(),
             name => match name.parse() {
                 Ok(mark) => self.writer.mark(mark, &site, number.unwrap_or(0)),
@@ -275,13 +277,12 @@ impl<'a> Recorder<'a> {
     fn call(&mut self, word: &Word) -> io::Result<()> {
         let bucket = word
             .get::<u32>("bucket")
-            .map(|index| format!("DDP gradient bucket {index}"));
-        let purpose = bucket.or(word
-            .get::<String>("unit")
-            .map(|name| format!("FSDP unit {name}")));
+            .map(|index| Purpose::DdpBucket { index, model: 1 });
+        let purpose = bucket.or(word.get("unit").map(|name| Purpose::FsdpUnit { name }));
         let (node, key) = (word.get::<String>("node"), word.get::<String>("key"));
         let site = Site {
-            purpose: purpose.as_deref().unwrap_or(""),
+            purpose,
+            asynchronous: Some(word.has("async")),
             autograd_node: node.as_deref().unwrap_or(""),
             key: key
                 .as_deref()
@@ -293,7 +294,7 @@ impl<'a> Recorder<'a> {
             word.signature(self.scenario.backend),
         );
         self.writer
-            .call(group, &signature, &EncodedSite::from(&site), None)?;
+            .call(group, &(&signature).into(), &EncodedSite::from(&site), None)?;
         if word.has("rejected") {
             self.writer
                 .reject(group, "No backend type associated with device type cpu")?;

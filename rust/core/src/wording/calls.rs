@@ -41,6 +41,7 @@ pub fn purpose(purpose: &Purpose) -> String {
         Purpose::DdpBucket { index, model } => format!("DDP gradient bucket {index}{}", of(*model)),
         Purpose::DdpUsedParameters { model } => format!("DDP map of used parameters{}", of(*model)),
         Purpose::FsdpUnit { name } => format!("FSDP unit {name}"),
+        Purpose::Named { name } => name.clone(),
     }
 }
 
@@ -48,6 +49,7 @@ pub fn wrapper(purpose: &Purpose) -> &'static str {
     match purpose {
         Purpose::DdpBucket { .. } | Purpose::DdpUsedParameters { .. } => "DDP",
         Purpose::FsdpUnit { .. } => "FSDP",
+        Purpose::Named { .. } => "another library",
     }
 }
 

@@ -62,6 +62,7 @@ fn text(value: Value, literals: &[String]) -> Option<String> {
                 format!("{literal:?}")
             })
         }
+        Value::KeyedText { hash, .. } => format!("a string (hash {hash:04x})"),
         Value::Object => "an object".into(),
     })
 }

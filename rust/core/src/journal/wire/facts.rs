@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{mirror, numbers};
 use crate::model;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "fact", rename_all = "snake_case")]
 pub enum Fact {
     Process {
@@ -92,8 +93,52 @@ pub enum Fact {
     Unknown,
 }
 
+impl Fact {
+    /// For writing. A reader passes over what it does not know, so a misspelt name would be lost.
+    pub fn parse_strictly(json: &str) -> Result<Self, String> {
+        let written: Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
+        let fact = Self::deserialize(&written).map_err(|error| format!("{error} in {json}"))?;
+        let mut understood = serde_json::to_value(&fact).map_err(|error| error.to_string())?;
+        if let Self::Setup { values } = &fact {
+            let setup = Setup::deserialize(values).and_then(serde_json::to_value);
+            understood["values"] = setup.map_err(|error| error.to_string())?;
+        }
+        match unknown_key(&written, &understood) {
+            _ if matches!(fact, Self::Unknown) => Err(format!("no such fact: {}", written["fact"])),
+            Some(key) => Err(format!("the fact {} has no key {key:?}", written["fact"])),
+            None => Ok(fact),
+        }
+    }
+
+    /// It describes a moment, and so is not repeated when the journal wraps.
+    pub fn is_passing(&self) -> bool {
+        matches!(
+            self,
+            Self::Checksums(_)
+                | Self::Fingerprints(_)
+                | Self::NotFinite(_)
+                | Self::DeclaredEqual(_)
+                | Self::Shuffle(_)
+                | Self::Batch { .. }
+                | Self::TimedOut { .. }
+                | Self::GraphReplays(_)
+                | Self::WaitsForDevice
+                | Self::Memory { .. }
+        )
+    }
+}
+
+fn unknown_key<'a>(written: &'a Value, understood: &Value) -> Option<&'a str> {
+    let mut entries = written.as_object()?.iter();
+    entries.find_map(|(key, value)| {
+        understood
+            .get(key)
+            .map_or(Some(key.as_str()), |known| unknown_key(value, known))
+    })
+}
+
 /// How far the replays of CUDA graphs have got. A collective is given by its group and its `seq`.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GraphReplays {
     /// For each group, its last collective in a replay that has finished.
     pub finished: Vec<(u32, u32)>,
@@ -101,7 +146,7 @@ pub struct GraphReplays {
     pub unfinished: Vec<(u32, u32)>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Request {
     launcher: String,
@@ -123,7 +168,7 @@ impl From<Request> for model::Request {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[expect(
     clippy::struct_excessive_bools,
@@ -196,3 +241,21 @@ mirror!(
         rendezvous: String,
     } without job
 );
+
+#[cfg(test)]
+mod tests {
+    use super::Fact;
+
+    #[test]
+    fn a_misspelt_fact_or_key_is_refused() {
+        assert!(Fact::parse_strictly(r#"{"fact": "setup", "values": {"script": "a.py"}}"#).is_ok());
+        for json in [
+            r#"{"fact": "exitted", "failed": true}"#,
+            r#"{"fact": "stall", "secunds": 3}"#,
+            r#"{"fact": "setup", "values": {"scrypt": "a.py"}}"#,
+            r#"{"fact": "setup", "values": {"script": 3}}"#,
+        ] {
+            assert!(Fact::parse_strictly(json).is_err(), "{json}");
+        }
+    }
+}

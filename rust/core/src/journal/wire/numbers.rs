@@ -1,18 +1,18 @@
 //! The facts about numbers. `model::numbers` explains their fields.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// The id of a file, and a line of it.
 pub type Place = (u32, u32);
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Checksums {
     pub step: u32,
     pub group: String,
     pub parameters: Vec<(String, u32)>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Holders {
     Declared,
@@ -22,7 +22,7 @@ pub enum Holders {
     Plain,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Size {
     PowerOfTwo(i32),
@@ -31,7 +31,7 @@ pub enum Size {
 }
 
 /// It is written as a list.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub name: String,
     pub holders: Holders,
@@ -45,7 +45,7 @@ pub struct Fingerprint {
     pub sketches: Option<[[f64; 4]; 2]>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Round {
     pub step: u32,
     pub optimizer: u32,
@@ -59,14 +59,14 @@ pub struct Round {
     pub origins: Vec<(String, Option<Place>)>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct NotFinite {
     pub step: u32,
     pub parameter: Option<String>,
     pub is_nan: bool,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Declaration {
     pub at: Place,
     pub number: u32,
@@ -76,7 +76,7 @@ pub struct Declaration {
     pub sketch: Option<[f64; 4]>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Layout {
     pub model: String,
     pub replicas: u64,
@@ -86,7 +86,7 @@ pub struct Layout {
     pub first: Vec<(String, Option<Place>)>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Shuffle {
     pub pass_id: u32,
     pub seed: u64,

@@ -32,8 +32,12 @@ impl Definitions {
                 let graph: wire::Graph = postcard::from_bytes(bytes).ok()?;
                 self.graph_slots.insert(slot, self.graphs.id(graph.into()));
             }
-            Definition::Site => {
-                let site = self.resolve(&postcard::from_bytes(bytes).ok()?)?;
+            Definition::Site | Definition::TextSite => {
+                let site = match kind {
+                    Definition::Site => postcard::from_bytes(bytes).ok()?,
+                    _ => wire::version2::text_site(bytes)?,
+                };
+                let site = self.resolve(&site)?;
                 self.site_slots.insert(slot, self.sites.id(site));
             }
         }
@@ -97,7 +101,8 @@ impl Definitions {
                 .iter()
                 .map(|&frame| self.frame(frame))
                 .collect::<Option<_>>()?,
-            purpose: wire::parse_purpose(site.purpose),
+            purpose: site.purpose.clone().map(Into::into),
+            asynchronous: site.asynchronous,
             module: site.module.into(),
             autograd_node: site.autograd_node.into(),
             key: site.key.and_then(|key| self.key(key)),

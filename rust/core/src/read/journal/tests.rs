@@ -140,12 +140,9 @@ fn following_a_journal_reads_only_what_is_new() {
     let path = folder.path().join("live.tdj");
     let mut writer = Writer::create(&path, 1 << 19).unwrap();
     writer
-        .fact(
-            r#"{"fact": "process", "identity": {}, "started_ns": 1}"#,
-            true,
-        )
+        .fact(r#"{"fact": "process", "identity": {}, "started_ns": 1}"#)
         .unwrap();
-    let group = writer.define_group("0", "", "gloo", 0, &[0]);
+    let group = writer.define_group("0", "", "gloo", 0, &[0], 0);
     let (barrier, site) = (
         Signature {
             op: Op::Barrier,
@@ -156,7 +153,7 @@ fn following_a_journal_reads_only_what_is_new() {
     let mut tail = Tail::new(path);
     for round in 1..=400 {
         for _ in 0..100 {
-            writer.call(group, &barrier, &site, None).unwrap();
+            writer.call(group, &(&barrier).into(), &site, None).unwrap();
         }
         let before = tail.bytes_read;
         tail.poll().unwrap();

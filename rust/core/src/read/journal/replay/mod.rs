@@ -3,6 +3,7 @@
 mod control_flow;
 mod facts;
 mod numbers;
+mod waits;
 
 use std::mem::take;
 use std::sync::Arc;
@@ -122,6 +123,11 @@ impl Replay {
                 site,
                 detail,
             } => self.mark(at, kind, site, detail)?,
+            Record::Waited {
+                at,
+                microseconds,
+                call,
+            } => self.waited(at, microseconds, call),
             Record::CorrectedGraph { graph } => self.correct_graph(graph)?,
             Record::Alive { at } => self.still_there(at),
             Record::Working { at } => {
@@ -264,6 +270,7 @@ impl Replay {
         self.progressed(at);
         self.outdate_flights();
         self.note_time(at, 0);
+        let call = self.with_external_state(call);
         self.log.call_positions.push(self.log.events.len() as u32);
         self.log.events.push(Event::Call(self.calls.push(call)));
         self.lost_peers = false;

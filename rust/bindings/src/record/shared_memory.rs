@@ -1,0 +1,50 @@
+//! The memory in which a journal's backlog outlives its process.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::MmapMut;
+use tracediff_core::journal::{BACKLOG_BYTES, SharedBytes};
+
+pub struct SharedMemory(MmapMut);
+
+impl SharedMemory {
+    /// `file` is in memory, with all its pages allocated, so that no access to it can fail.
+    pub fn map(file: &File) -> io::Result<Self> {
+        // SAFETY: the only other process that has the file reads it once this one has ended.
+        unsafe { memmap2::MmapOptions::new().len(BACKLOG_BYTES).map_mut(file) }.map(Self)
+    }
+}
+
+impl SharedBytes for SharedMemory {
+    fn copy(&mut self, at: usize, bytes: &[u8]) {
+        self.0[at..at + bytes.len()].copy_from_slice(bytes);
+    }
+
+    #[expect(clippy::cast_ptr_alignment, reason = "a map begins at a page")]
+    fn store(&mut self, word: usize, value: u64) {
+        // SAFETY: the word is within the map, and aligned.
+        unsafe { AtomicU64::from_ptr(self.0[8 * word..][..8].as_mut_ptr().cast()) }
+            .store(value, Ordering::Release);
+    }
+}
+
+/// Completes the journal of a process that has ended. `shared` is what its shared memory holds.
+#[pyo3::pyfunction]
+pub fn write_backlog(journal: i32, shared: &[u8]) -> io::Result<()> {
+    tracediff_core::journal::write_backlog(&duplicate(journal)?, shared)
+}
+
+#[cfg(unix)]
+pub fn duplicate(descriptor: i32) -> io::Result<File> {
+    // SAFETY: Python keeps the descriptor open for the length of the call.
+    unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) }
+        .try_clone_to_owned()
+        .map(File::from)
+}
+
+#[cfg(not(unix))]
+pub fn duplicate(_: i32) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}
