@@ -38,3 +38,13 @@ def test_the_core_has_no_import_circle():
             code = path.read_text().partition("#[cfg(test)]\nmod tests {")[0]
             imports.setdefault(layer, set()).update(re.findall(r"\bcrate::([a-z_]+)", code))
     assert_no_circle(imports)
+
+
+def test_only_the_rules_blame_and_only_one_module_classes_frames():
+    source = ROOT / "rust/core/src"
+    for path in source.rglob("*.rs"):
+        code, layer = path.read_text().partition("#[cfg(test)]\nmod tests {")[0], path.relative_to(source).parts[0]
+        if layer in ("wording", "evidence", "align"):
+            assert not re.search(r"\b(Blame|Severity|culprits:|suspects:)", code), path
+        if path != source / "model/frames.rs":
+            assert not re.search(r'frame\.(file|function)\.(contains|ends_with|starts_with)\("', code), path

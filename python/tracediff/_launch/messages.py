@@ -22,7 +22,7 @@ class Heartbeat:
     #: The next three are kept up only while its ranks are quiet.
     cpu_seconds: float | None = None
     dead_pids: list[int] = field(default_factory=list)
-    has_strangers: bool = False
+    has_unrecorded_processes: bool = False
     #: The last stall for which it has saved its evidence.
     saved_for: int = 0
     #: Its journal has a stall, and does not yet say that the job went on.

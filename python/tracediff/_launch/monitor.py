@@ -94,7 +94,7 @@ class Monitor:
         if status["starting"]:
             on_other_nodes = any(each["local_world_size"] not in (None, status["world_size"]) for each in processes)
             may_still_come = any(not each["joined"] for each in running) or (
-                unrecorded and (on_other_nodes or any(member.has_strangers for member in members))
+                unrecorded and (on_other_nodes or any(member.has_unrecorded_processes for member in members))
             )
             return not may_still_come or self.quiet_seconds >= self._stall_after + START_UP_SECONDS
         if status["waiting"] or not running or not status["under_way"]:

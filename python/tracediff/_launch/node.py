@@ -60,7 +60,7 @@ class Node:
             with contextlib.suppress(psutil.Error):
                 living += filter(is_alive, [psutil.Process(pid)])
         self.heartbeat.dead_pids = sorted(here - {process.pid for process in living})
-        self.heartbeat.has_strangers = self._tree.has_strangers(here)
+        self.heartbeat.has_unrecorded_processes = self._tree.has_unrecorded_processes(here)
         are_all_here = all(host == self.heartbeat.host for host, _ in processes)
         self.heartbeat.cpu_seconds = cpu_seconds({*living, *self._tree.alive()}) if are_all_here else None
 
@@ -92,7 +92,10 @@ class Node:
     def note_exits(self) -> None:
         for host, pid, signal in child_exits.read(self._folder) - self._noted_exits:
             self._noted_exits.add((host, pid, signal))
-            self.note("process_killed", host=host, pid=pid, signal=signal)
+            if signal == child_exits.CAUGHT:
+                self.note("failure_caught", pid=pid)
+            else:
+                self.note("process_killed", host=host, pid=pid, signal=signal)
 
     def kill(self) -> None:
         self._tree.kill({pid for _, pid in self._watcher.processes()})

@@ -52,7 +52,7 @@ class Tree:
             return is_alive(process) and os.getsid(process.pid) not in self._commands
         return False
 
-    def has_strangers(self, ranks: set[int]) -> bool:
+    def has_unrecorded_processes(self, ranks: set[int]) -> bool:
         """Whether some process is no rank, and neither started one nor was started by one: it may yet become one."""
         related = set(ranks)
         processes = self.alive()

@@ -9,17 +9,25 @@ from tracediff._record.patches import Patches, Probe
 from tracediff._record.settings import VARIABLE
 
 _SUFFIX = ".exits"
+#: In the place of a signal, it says that the parent caught the child's failure.
+CAUGHT = 0
+
+
+def note(child: int, signal: int) -> None:
+    with contextlib.suppress(OSError, KeyError):
+        folder = json.loads(os.environ[VARIABLE])["folder"]
+        with open(f"{folder}/{os.uname().nodename}{_SUFFIX}", "a") as file:
+            file.write(f"{child} {signal}\n")
 
 
 def watch(patches: Patches) -> None:
     """In a launcher, before it imports `subprocess`, which keeps its own reference to the function."""
-    original, folder = os.waitpid, json.loads(os.environ[VARIABLE])["folder"]
+    original = os.waitpid
 
     def waitpid(pid: int, options: int, /) -> tuple[int, int]:
         child, status = original(pid, options)
         if child > 0 and os.WIFSIGNALED(status):
-            with contextlib.suppress(OSError), open(f"{folder}/{os.uname().nodename}{_SUFFIX}", "a") as file:
-                file.write(f"{child} {os.WTERMSIG(status)}\n")
+            note(child, os.WTERMSIG(status))
         return child, status
 
     patches.set(os, "waitpid", waitpid)

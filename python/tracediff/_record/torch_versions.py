@@ -90,6 +90,7 @@ SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
 SYMMETRIC_RENDEZVOUS = Target(SYMMETRIC_MEMORY, "rendezvous", _VERSION >= (2, 6))
 WORK_WAIT = Target(_C10D, "Work.wait")
 SPAWNED_MAIN = Target("torch.multiprocessing.spawn", "_wrap")
+SPAWN_ERROR = Target("torch.multiprocessing.spawn", "ProcessException.__init__")
 PROFILER_STARTS = (
     Target("torch.autograd.profiler", "_prepare_profiler"),
     Target("torch.autograd.profiler", "_enable_profiler"),

@@ -1,13 +1,19 @@
 """Judges from a stack whether its thread may be waiting for other ranks."""
 
 import dis
+import os
 import sysconfig
 from types import CodeType
+
+import torch
 
 #: Code and line, innermost first.
 Places = list[tuple[CodeType, int]]
 
 _WAITING_NAMES = {"wait", "synchronize", "result", "wait_tensor", "wait_all", "join", "item", "tolist", "cpu"}
+_TORCH = os.path.dirname(torch.__file__)
+_LIBRARIES = (f"{_TORCH}/", f"{os.path.dirname(os.path.dirname(__file__))}/")
+_LOADERS = f"{_TORCH}/utils/data/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -17,7 +23,7 @@ def may_wait_for_ranks(places: Places) -> bool:
         return False
     for code, line in places:
         file = code.co_filename
-        if "/torch/" in file or "torchinductor_" in file or "/tracediff/" in file:
+        if file.startswith(_LIBRARIES) or "torchinductor_" in file:
             return not file.endswith("serialization.py")
         if not _is_standard(file):
             return not _WAITING_NAMES.isdisjoint(_names_on_line(code, line))
@@ -25,7 +31,7 @@ def may_wait_for_ranks(places: Places) -> bool:
 
 
 def is_loading(places: Places) -> bool:
-    return any("torch/utils/data/" in code.co_filename for code, _ in places)
+    return any(code.co_filename.startswith(_LOADERS) for code, _ in places)
 
 
 def waits_in_standard_library(places: Places) -> bool:

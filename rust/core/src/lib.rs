@@ -31,7 +31,6 @@ mod evidence;
 mod runs;
 pub mod transport;
 
-mod symptoms;
 pub mod watch;
 
 mod wording;

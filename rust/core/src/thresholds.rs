@@ -102,3 +102,12 @@ pub const COST_OF_A_STRAGGLER: f64 = 0.1;
 pub const COST_OF_MOVING_SLOWNESS: (f64, i64) = (0.2, 3);
 /// If a rank's next event came this soon after a collective, that event marks the collective's end.
 pub const PROMPT_NANOSECONDS: i64 = 5_000_000;
+
+// Bounds on the work that a verdict takes. Beyond them a rule says less.
+
+/// A rank's new decision is compared with that of this many of its neighbours.
+pub const PEERS_OF_A_NEW_WAY: usize = 8;
+/// In a deadlock of more ranks, none is blamed by its own past.
+pub const MOST_RANKS_COMPARED_WITH_THEIR_PAST: usize = 64;
+/// A fault in the source shows on a few ranks as well as on all.
+pub const RANKS_SEARCHED_FOR_A_SOURCE_FAULT: usize = 8;

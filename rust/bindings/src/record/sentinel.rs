@@ -60,7 +60,7 @@ fn watch(sink: &Sink) {
             sink.check_file();
         }
         if open.is_none() {
-            // With no one left to pay the debt, a signal must not be put off any more.
+            // Recording failed, so deliver the delayed signal.
             if sink.has_failed() {
                 signals::unhook();
                 signals::fatal().into_iter().for_each(signals::die);

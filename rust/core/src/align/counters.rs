@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use index_vec::{IndexVec, index_vec};
 
 use super::groups::{Group, Member};
-use crate::model::{CallView, Counters, Coverage, GroupView, Job, State, Trace, TraceId};
+use crate::model::{CallView, Counters, GroupView, Job, State, Trace, TraceId};
 use crate::thresholds::DISTINCTIVE_COUNT;
 
 /// Of the calls that a peer made beyond a trace's end, this many are looked at.
@@ -61,7 +61,7 @@ pub fn read(job: &Job, group: &mut Group) {
                 witness.and_then(|(peer, view)| borrowed_row(trace, peer, view, lowest..=highest))
             }
         };
-        let counts_exactly = trace.coverage() == Coverage::WholeLife;
+        let counts_exactly = trace.shows().whole_life;
         if let Some(counters) =
             counters.filter(|counters| counts_exactly || member.issued <= Some(counters.enqueued))
         {
@@ -76,8 +76,7 @@ pub fn read(job: &Job, group: &mut Group) {
 /// gloo's own counters count failures as finished, and NCCL's mix in sends and receives.
 fn has_misleading_counters(job: &Job, member: &Member) -> bool {
     let view = view(job, member);
-    job.trace(member.trace).coverage() == Coverage::LatestCalls
-        && (view.has_transfers || view.backend == "gloo")
+    job.trace(member.trace).shows().backend_queue && (view.has_transfers || view.backend == "gloo")
 }
 
 /// Counters are keyed by a per-process index, which only entries tie to a group. For a rank with no
@@ -152,7 +151,7 @@ fn some_finished(trace: &Trace, calls: &[CallView]) -> bool {
         return false;
     };
     // gloo never says "finished", but a rank does not fail in the same call at the same line twice.
-    let was_repeated = trace.coverage() == Coverage::LatestCalls
+    let was_repeated = trace.shows().backend_queue
         && calls.iter().all(|call| !call.state.is_pending())
         && earlier
             .iter()

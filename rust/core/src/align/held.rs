@@ -4,7 +4,7 @@ use index_vec::IndexVec;
 
 use super::Alignment;
 use super::groups::{Group, Member};
-use crate::model::{CallId, CallRef, CallView, Coverage, Ending, Job, MarkKind, State, TraceId};
+use crate::model::{CallId, CallRef, CallView, Ending, Job, MarkKind, State, Trace, TraceId};
 
 /// One member of a large group is as good a witness as all of them.
 const MOST_WITNESSES: usize = 64;
@@ -33,7 +33,7 @@ pub fn open_calls(job: &Job, alignment: &Alignment) -> IndexVec<TraceId, Vec<Cal
         for member in group
             .members
             .iter()
-            .filter(|member| job.trace(member.trace).coverage() != Coverage::Window)
+            .filter(|member| job.trace(member.trace).shows().final_state)
         {
             let (trace, calls) = (job.trace(member.trace), &member.calls.collectives);
             let beyond = &calls
@@ -52,7 +52,7 @@ pub fn open_calls(job: &Job, alignment: &Alignment) -> IndexVec<TraceId, Vec<Cal
 fn shows_how_far_it_got(job: &Job, alignment: &Alignment, group: &Group, trace: TraceId) -> bool {
     // A wrapped dump with no trace of a group may just have dropped it.
     let may_have_forgotten = job.trace(trace).limits.lacks_start
-        && job.trace(trace).coverage() != Coverage::WholeLife
+        && !job.trace(trace).shows().whole_life
         && group
             .member(trace)
             .is_none_or(|member| member.issued.is_none());
@@ -115,13 +115,22 @@ pub fn held_by(job: &Job, alignment: &Alignment, id: TraceId, open: &[CallId]) -
     let front = calls
         .iter()
         .copied()
-        .find(|&call| blocks_its_device(trace.call(call)));
+        .find(|&call| blocks_its_device(trace, trace.call(call)));
     calls.retain(|&call| front.is_none_or(|front| call <= front));
     Held { calls, front }
 }
 
-fn blocks_its_device(call: CallView) -> bool {
-    call.signature().is_queued() && !call.is_transfer() && call.state != State::Overtaken
+/// A transfer has a stream of its own, and holds up later work only once it has been waited for.
+fn blocks_its_device(trace: &Trace, call: CallView) -> bool {
+    let is_awaited = || {
+        trace
+            .log
+            .as_ref()
+            .is_some_and(|log| log.has_wait_in(log.position(call.id)..log.position(call.id) + 1))
+    };
+    call.signature().is_queued()
+        && call.state != State::Overtaken
+        && (!call.is_transfer() || (call.state == State::Pending && is_awaited()))
 }
 
 /// For a rank whose `unfinished` calls all block its CPU, so that its stack shows whether it waits.

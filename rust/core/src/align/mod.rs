@@ -13,7 +13,7 @@ mod waits;
 use index_vec::IndexVec;
 use rayon::prelude::*;
 
-use crate::model::{CallRef, Coverage, GroupId, Job, LocalGroupId, Rank, TraceId};
+use crate::model::{CallRef, GroupId, Job, LocalGroupId, Rank, TraceId};
 pub use cycles::{WaitCycle, wait_cycles};
 pub use groups::{Group, Member};
 pub use held::open_calls;
@@ -96,11 +96,7 @@ impl Alignment {
         };
         let member = group.member(trace);
         let issued = member.and_then(|member| member.issued);
-        let says_nothing = issued.is_none()
-            && matches!(
-                job.trace(trace).coverage(),
-                Coverage::FailedCalls | Coverage::Stacks
-            );
+        let says_nothing = issued.is_none() && !job.trace(trace).shows().successful_calls;
         if let Some(call) = member.and_then(|member| member.find(job, seq)) {
             Presence::Issued(call)
         } else if issued >= Some(seq) {

@@ -8,7 +8,7 @@ use super::groups::Group;
 use super::matching::Mismatch;
 use super::unnumbered;
 use crate::model::{
-    CallId, CallRef, Coverage, Ending, Job, Op, Rank, State, TraceId, known, transfer_difference,
+    CallId, CallRef, Ending, Job, Op, Rank, State, TraceId, known, transfer_difference,
 };
 
 pub struct Transfers {
@@ -39,7 +39,7 @@ fn inboxes(job: &Job, group: &Group) -> BTreeMap<(Rank, i64), Inbox> {
     for member in group
         .members
         .iter()
-        .filter(|member| job.trace(member.trace).coverage() == Coverage::WholeLife)
+        .filter(|member| job.trace(member.trace).shows().whole_life)
     {
         let own = job.rank(member.trace);
         let calls = member

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::groups::Group;
 use super::matching::Mismatch;
-use crate::model::{CallRef, Coverage, Job, Op, Rank, State, transfer_difference};
+use crate::model::{CallRef, Job, Op, Rank, State, transfer_difference};
 
 #[derive(Clone, Copy, Default)]
 struct End {
@@ -19,7 +19,7 @@ pub fn mismatches(job: &Job, group: &Group) -> Vec<Mismatch> {
     let dumped = group
         .members
         .iter()
-        .filter(|member| job.trace(member.trace).coverage() == Coverage::LatestCalls);
+        .filter(|member| job.trace(member.trace).shows().backend_queue);
     for member in dumped {
         for call in member
             .calls

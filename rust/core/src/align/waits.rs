@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::held::{Held, held_by, lost_call, open_calls};
 use super::{Alignment, Presence};
-use crate::model::{CallId, CallRef, Coverage, GroupId, Job, Rank, State, TraceId, WaitId, sorted};
+use crate::model::{CallId, CallRef, GroupId, Job, Rank, State, TraceId, WaitId, sorted};
 
 /// A collective, or one end of a transfer, that some ranks are held up by.
 #[derive(Debug)]
@@ -238,8 +238,7 @@ impl<'a> RankStates<'a> {
         if group.inferred && wait.awaited().next().is_none() {
             // A log shows nothing of the members that did not time out.
             let is_silent = |trace: &TraceId| {
-                job.trace(trace).coverage() == Coverage::FailedCalls
-                    && job.trace(trace).last_call().is_none()
+                job.trace(trace).shows().only_failures && job.trace(trace).last_call().is_none()
             };
             let silent = job
                 .trace_ids()
@@ -294,7 +293,8 @@ impl<'a> RankStates<'a> {
                 None => wait.unseen.push(rank),
                 Some(peer)
                     if !is_unanswered
-                        && (job.log(peer).is_some() || self.holds_other_end(peer, call)) =>
+                        && ((job.log(peer).is_some() && self.held[peer].front.is_none())
+                            || self.holds_other_end(peer, call)) =>
                 {
                     wait.behind.push(peer);
                 }

@@ -4,12 +4,13 @@
 use index_vec::index_vec;
 
 use super::summary;
-use crate::evidence::{AlignedJob, causes, timeouts};
+use crate::diagnose::symptoms::{AccountedFor, Symptom};
+use crate::diagnose::{Describe, Draft, causes};
+use crate::evidence::{AlignedJob, timeouts};
 use crate::model::{Rank, RankNaming, TraceId, sorted};
 use crate::report::{Finding, Host, Place, Report, Severity, Status};
-use crate::symptoms::{AccountedFor, Symptom};
 use crate::wording::phrases::named;
-use crate::wording::{Describe, Draft, Page, control_flow, lines, logs, mesh, sides};
+use crate::wording::{Page, control_flow, lines, logs, mesh, sides};
 
 const MOST_LATER_FAILURES: usize = 2;
 const MOST_PLACES: usize = 64;

@@ -2,8 +2,8 @@
 //! `rules/<name>.rs`.
 
 use super::engine::When::{Always, AsNoteAfterError, MissingRanksNotNamedYet, NoErrorYet, StillOk};
-use crate::symptoms::{
-    absence, cycle, disputed_group, failure, leftover, mismatch, standstill, unranked, unseen,
+use crate::diagnose::symptoms::{
+    absence, cycle, disputed_group, failure, leftover, mismatch, places, unranked, unseen,
 };
 
 rule_table! {
@@ -22,14 +22,14 @@ rule_table! {
         NoErrorYet => unranked::failure,
         Always => failure::find,
         NoErrorYet => unranked::network,
-        NoErrorYet => standstill::named_absent,
+        NoErrorYet => places::named_absent,
         Always => absence::device_stopped,
         Always => absence::finished,
         Always => absence::idle,
         Always => absence::stuck,
         Always => cycle::find,
         Always => unseen::waits,
-        NoErrorYet => standstill::find,
+        NoErrorYet => places::find,
         NoErrorYet => unseen::lost_contact,
         NoErrorYet => unranked::lost_contact,
         NoErrorYet => leftover::find,

@@ -17,7 +17,8 @@ macro_rules! rule_table {
         use $crate::diagnose::engine::{Diagnosis, SymptomRule, finding};
         use $crate::evidence::AlignedJob;
         use $crate::report::{Finding, Report};
-        use $crate::wording::{Describe, Page};
+        use $crate::diagnose::Describe;
+        use $crate::wording::Page;
 
         #[path = "rules"]
         mod rules {

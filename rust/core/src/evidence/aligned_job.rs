@@ -11,8 +11,8 @@ use super::source_code::SourceCode;
 use super::timeouts;
 use crate::align::{Alignment, Group, Waits};
 use crate::model::{
-    CallRef, Coverage, DEFAULT_GROUP, Ending, Frame, InTrace, Job, Op, Point, Rank, Request, State,
-    Text, TraceId, known,
+    CallRef, DEFAULT_GROUP, Ending, Frame, InTrace, Job, Op, Point, Rank, Request, State, Text,
+    TraceId, known,
 };
 use crate::syntax::Syntax;
 
@@ -101,7 +101,7 @@ impl AlignedJob {
     /// NCCL's watchdog calls a barrier an all-reduce of one element.
     pub fn may_be_a_barrier(&self, call: CallRef) -> bool {
         let signature = self.call(call).signature();
-        self.trace(call).coverage() == Coverage::FailedCalls
+        self.trace(call).shows().only_failures
             && signature.op == Op::AllReduce
             && matches!(signature.payload(), [only] if only.dtype.is_empty() && only.elements() == 1)
     }
@@ -124,6 +124,13 @@ impl AlignedJob {
         kills
             .find(|kill| kill.pid == identity.pid && kill.host == identity.host)
             .map(|kill| kill.signal)
+    }
+
+    /// The rank's failure reached the process that started it, which went on and ended well.
+    pub fn was_caught_by_parent(&self, of: impl InTrace) -> bool {
+        let pid = self.trace(of).identity.pid;
+        self.launch_of(of)
+            .is_some_and(|launch| launch.job_status == Some(0) && launch.caught_pids.contains(&pid))
     }
 
     /// A call that peers finished and the rank did not, or its next one, which its idle GPU never
@@ -150,7 +157,7 @@ impl AlignedJob {
 
     /// A log that does not state it shows only that there are at least so many ranks.
     pub fn knows_world_size(&self) -> bool {
-        self.coverage() != Some(Coverage::FailedCalls)
+        !self.shows().only_failures
             || self.expect_ranks.is_some()
             || self.traces.iter().any(|trace| trace.world_size.is_some())
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::SharedHistory;
 use super::history::Stretch;
-use crate::model::{CallRef, EventLog, InTrace, MarkKind, Point, sorted};
+use crate::model::{CallRef, EventLog, InTrace, MarkKind, Point, Role, sorted};
 
 const MOST_PASSES_IN_A_STRETCH: usize = 4096;
 
@@ -46,7 +46,7 @@ pub fn shortfall(history: &SharedHistory, short: Point, full: CallRef) -> Option
     let site = job.call(full).site();
     let reference = theirs
         .last()
-        .filter(|pass| pass.end.is_none() || site.is_zero_bucket())?;
+        .filter(|pass| pass.end.is_none() || site.is_within(Role::ZeroReduction))?;
     // A pass that is still running, but at no call, may yet get there.
     let pass = ours
         .get(theirs.len() - 1)

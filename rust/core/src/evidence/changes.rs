@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::sequences::{fold, line_up};
 use super::{AlignedJob, GroupRole, Outcome};
-use crate::model::{CallRef, Interner, Op, Purpose, Tensor, TraceId, UNKNOWN, ValueId};
+use crate::model::{CallRef, Interner, Op, Purpose, Role, Tensor, TraceId, UNKNOWN, ValueId};
 
 /// DDP rebuilds its buckets in the second step, so the first two belong to the set-up.
 const WARM_UP_STEPS: u32 = 2;
@@ -85,9 +85,9 @@ pub fn between(before: &AlignedJob, after: &AlignedJob) -> Vec<Change> {
 
 /// For each rank, the first call that the two runs made differently. A run that only has fewer
 /// steps does not part from the other.
-pub fn partings(before: &AlignedJob, after: &AlignedJob) -> Vec<[CallRef; 2]> {
+pub fn divergences(before: &AlignedJob, after: &AlignedJob) -> Vec<[CallRef; 2]> {
     let mut numbers = Numbers::default();
-    let parting = |new: TraceId| {
+    let divergence = |new: TraceId| {
         let runs = [(before, before.trace_of(after.rank(new))?), (after, new)];
         if runs
             .iter()
@@ -108,7 +108,7 @@ pub fn partings(before: &AlignedJob, after: &AlignedJob) -> Vec<[CallRef; 2]> {
         };
         (!is_only_shorter(0) && !is_only_shorter(1)).then(|| calls.map(|items| items[index].call))
     };
-    after.trace_ids().filter_map(parting).collect()
+    after.trace_ids().filter_map(divergence).collect()
 }
 
 /// The ranks that are known not to have reached the end of their program.
@@ -137,7 +137,7 @@ fn describe(job: &AlignedJob, call: CallRef) -> Description<'_> {
         || site
             .stack
             .iter()
-            .any(|frame| frame.function.contains("_object"));
+            .any(|frame| frame.is(Role::ObjectCollective));
     Description {
         op: signature.op,
         group: GroupRole::of(job.group_of(call)),

@@ -147,3 +147,10 @@ impl Stretch<'_> {
             .count()
     }
 }
+
+/// Sides of one size keep their order.
+pub fn largest_first<P>(sides: impl IntoIterator<Item = Vec<P>>) -> Vec<Vec<P>> {
+    let mut sides: Vec<Vec<P>> = sides.into_iter().collect();
+    sides.sort_by_key(|side| std::cmp::Reverse(side.len()));
+    sides
+}

@@ -1,11 +1,9 @@
 //! Facts about an aligned job: how each rank ended, which paths the ranks took, and which side did
-//! something new. Nothing here writes prose or knows a file format.
+//! something new. Nothing here blames a rank, writes prose or knows a file format.
 
 mod aligned_job;
 pub mod backward;
 pub mod baseline;
-mod blame;
-pub mod causes;
 pub mod chain;
 pub mod changes;
 pub mod counterparts;
@@ -15,16 +13,15 @@ pub mod mesh;
 mod outcome;
 pub mod pace;
 pub mod process_count;
+pub mod rank_state;
 pub mod replicas;
 pub mod samples;
 pub mod sequences;
 pub mod shift;
 mod source_code;
-pub mod standing;
 pub mod timeouts;
 pub mod unawaited;
 
 pub use aligned_job::{AlignedJob, GroupRole, RunFacts};
-pub use blame::{Blame, largest_first};
-pub use history::SharedHistory;
+pub use history::{SharedHistory, largest_first};
 pub use outcome::Outcome;

@@ -3,9 +3,7 @@
 use index_vec::IndexVec;
 
 use super::AlignedJob;
-use crate::model::{
-    Coverage, Ending, InTrace, Job, Launch, MarkKind, State, Trace, TraceId, is_timeout,
-};
+use crate::model::{Ending, InTrace, Job, Launch, MarkKind, State, Trace, TraceId, is_timeout};
 use crate::thresholds::{
     HUNG_AT_CTRL_C_SECONDS, LONGEST_GRACE_SECONDS, NOTICEABLE_WAIT_SECONDS,
     SHORTEST_TIMEOUT_SECONDS, SHORTEST_UNSEEN_TIMEOUT_SECONDS,
@@ -185,7 +183,7 @@ impl AlignedJob {
             .launches
             .iter()
             .any(|launch| launch.job_status == Some(0) && launch.killed_at.is_none());
-        self.trace(of).coverage() != Coverage::WholeLife
+        !self.trace(of).shows().whole_life
             || self.was_seen_still(of.trace())
             || (!went_on && limit > 0.0 && self.quiet_seconds(of) >= Some(limit))
     }

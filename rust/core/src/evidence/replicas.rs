@@ -6,19 +6,19 @@ use std::ops::Range;
 use index_vec::IndexVec;
 use rustc_hash::FxHashMap;
 
-use super::{AlignedJob, Blame, largest_first};
+use super::{AlignedJob, largest_first};
 use crate::model::{
-    CallRef, CallView, Event, EventLog, Fingerprint, GroupId, Holders, MarkKind, Op, Purpose,
+    CallRef, CallView, Event, EventLog, Fingerprint, GroupId, Holders, MarkKind, Op, Purpose, Role,
     Round, Size, TraceId, total_elements,
 };
 use crate::thresholds::{ELEMENTS_BESIDE_GRADIENTS, MODEL_PARTS_FOR_RESYNC, ROUNDING_ERROR};
 
 /// Why some ranks should hold the same weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Bond {
+pub enum ReplicaKind {
     Declared(u64),
     /// They began with these weights, and the job reduces all their gradients on this group.
-    ByHand(u64, GroupId),
+    ManuallyAveraged(u64, GroupId),
 }
 
 /// Ranks can make different numbers of steps, as under DDP's `join`. So a round is placed by DDP's
@@ -28,7 +28,7 @@ type Moment = (Option<u32>, u32);
 /// The rounds that some replicas took at one moment.
 #[derive(Clone)]
 pub struct Check<'a> {
-    pub bond: Bond,
+    pub bond: ReplicaKind,
     pub rounds: Vec<(TraceId, &'a Round)>,
 }
 
@@ -57,8 +57,8 @@ impl<'a> Check<'a> {
 
     fn covers(&self, parameter: &Fingerprint) -> bool {
         match self.bond {
-            Bond::Declared(replicas) => parameter.holders == Holders::Declared(replicas),
-            Bond::ByHand(..) => parameter.holders == Holders::Unknown,
+            ReplicaKind::Declared(replicas) => parameter.holders == Holders::Declared(replicas),
+            ReplicaKind::ManuallyAveraged(..) => parameter.holders == Holders::Unknown,
         }
     }
 
@@ -87,16 +87,6 @@ impl<'a> Check<'a> {
         };
         let all = self.first().parameters.iter().enumerate();
         all.filter(differs).map(|(_, own)| &*own.name).collect()
-    }
-}
-
-/// With no majority it is a tie, since weights do not say which version is the right one.
-pub fn blame(sides: &[Vec<TraceId>]) -> Blame<TraceId> {
-    let (odd, rest) = (sides[1..].concat(), sides[0].clone());
-    Blame {
-        is_tie: rest.len() <= odd.len(),
-        odd,
-        rest,
     }
 }
 
@@ -170,7 +160,7 @@ fn averaging_group(rounds: &[&Round], steps: &FxHashMap<u32, Step>) -> Option<Gr
 
 /// Each series is of one optimizer's weights on one set of ranks, earliest first.
 pub fn series(job: &AlignedJob) -> Vec<Vec<Check<'_>>> {
-    let mut all: BTreeMap<(Option<u32>, Bond), BTreeMap<Moment, Check>> = BTreeMap::new();
+    let mut all: BTreeMap<(Option<u32>, ReplicaKind), BTreeMap<Moment, Check>> = BTreeMap::new();
     for trace in job.trace_ids() {
         // A communication hook may let replicas part on purpose.
         let is_compared = |log: &&EventLog| !log.setup.comm_hook && !log.numbers.rounds.is_empty();
@@ -209,16 +199,19 @@ pub fn series(job: &AlignedJob) -> Vec<Vec<Check<'_>>> {
     series
 }
 
-fn bonds(round: &Round, averaging_group: Option<GroupId>) -> Vec<Bond> {
+fn bonds(round: &Round, averaging_group: Option<GroupId>) -> Vec<ReplicaKind> {
     let bond = |parameter: &Fingerprint| match parameter.holders {
-        Holders::Declared(replicas) => Some(Bond::Declared(replicas)),
-        Holders::Unknown => Some(Bond::ByHand(round.began?, averaging_group?)),
+        Holders::Declared(replicas) => Some(ReplicaKind::Declared(replicas)),
+        Holders::Unknown => Some(ReplicaKind::ManuallyAveraged(
+            round.began?,
+            averaging_group?,
+        )),
         _ => None,
     };
     crate::model::sorted(round.parameters.iter().filter_map(bond))
 }
 
-/// The earliest parting of replicas that the job did nothing to mend.
+/// The earliest divergence of replicas that the job did nothing to mend.
 pub fn first_drift(job: &AlignedJob) -> Option<Drift<'_>> {
     let drifts = series(job)
         .into_iter()
@@ -275,7 +268,9 @@ fn shares_weights(job: &AlignedJob, check: &Check) -> bool {
     for &event in &log.events {
         match event {
             Event::Mark(id) => match log.marks[id].kind {
-                MarkKind::Backward(_) => is_for_gradients = matches!(check.bond, Bond::ByHand(..)),
+                MarkKind::Backward(_) => {
+                    is_for_gradients = matches!(check.bond, ReplicaKind::ManuallyAveraged(..))
+                }
                 MarkKind::Step {
                     replicated_elements,
                 } => {
@@ -302,7 +297,8 @@ fn shares_weights(job: &AlignedJob, check: &Check) -> bool {
 /// What a model exchanges within its own passes is activations, and not weights.
 fn shared_elements(call: CallView) -> u64 {
     let site = call.site();
-    let is_in_pass = !site.autograd_node.is_empty() || site.is_in_module() || site.is_by_wrapper();
+    let is_in_pass =
+        !site.autograd_node.is_empty() || site.is_within(Role::ModuleCall) || site.is_by_wrapper();
     match call.op() {
         Op::AllReduce | Op::Broadcast if !is_in_pass => total_elements(call.signature().payload()),
         _ => 0,

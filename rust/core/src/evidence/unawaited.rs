@@ -14,8 +14,17 @@ const READERS: [&str; 14] = [
     "clone", "cpu", "div", "div_", "item", "max", "mean", "mul", "mul_", "norm", "numpy", "sqrt",
     "sum", "tolist",
 ];
-/// Parts of the names of what may wait, as `Work.wait` and `torch.cuda.synchronize` do.
-const WAITERS: [&str; 6] = ["wait", "sync", "barrier", "completed", "future", "result"];
+/// The other ways to wait, of which the journal has no record.
+const UNRECORDED_WAITS: [&str; 8] = [
+    "wait",
+    "synchronize",
+    "wait_stream",
+    "wait_event",
+    "wait_all",
+    "is_completed",
+    "get_future",
+    "block_current_stream",
+];
 
 pub struct EarlyUse {
     pub call: CallRef,
@@ -24,16 +33,22 @@ pub struct EarlyUse {
 }
 
 impl AlignedJob {
-    /// The user's source has `async_op=True` at the call.
+    /// The user's own line passed `async_op`.
     pub fn is_asynchronous(&self, call: CallView) -> bool {
-        call.site().user_frame().is_some_and(|frame| {
-            self.source_text(&frame.file)
-                .is_some_and(|source| source.contains("async_op"))
-                && self
-                    .syntax(&frame.file)
-                    .statement(frame.line)
-                    .is_some_and(|statement| statement.asynchronous_call().is_some())
-        })
+        let recorded = call.site().asynchronous;
+        call.site()
+            .user_frame()
+            .filter(|_| recorded != Some(false))
+            .is_some_and(|frame| {
+                self.source_text(&frame.file)
+                    .is_some_and(|source| source.contains("async_op"))
+                    && self
+                        .syntax(&frame.file)
+                        .statement(frame.line)
+                        .is_some_and(|statement| {
+                            statement.asynchronous_call(recorded.is_some()).is_some()
+                        })
+            })
     }
 }
 
@@ -54,13 +69,13 @@ pub fn first_early_use(job: &AlignedJob, trace: TraceId) -> Option<EarlyUse> {
 }
 
 fn may_wait(statement: &Statement) -> bool {
-    statement.calls(|name| WAITERS.iter().any(|part| name.contains(part)))
+    statement.calls(|name| UNRECORDED_WAITS.contains(&name))
 }
 
 fn early_use(execution: &Execution, log: &EventLog, call: CallRef) -> Option<EarlyUse> {
     let maker = execution.maker(call.call);
     let statement = execution.statement(maker);
-    let invocation = statement.asynchronous_call()?;
+    let invocation = statement.asynchronous_call(true)?;
     let tensor = invocation
         .arguments
         .first()
@@ -79,7 +94,13 @@ fn early_use(execution: &Execution, log: &EventLog, call: CallRef) -> Option<Ear
     let mut is_named = true;
     for step in ids(execution.steps[maker].end..execution.end.next).take(REACH) {
         let later = execution.statement(step);
-        if later.asynchronous_call().is_some() {
+        let until = execution
+            .steps
+            .get(execution.steps[step].end)
+            .map_or(log.events.len(), |next| next.position);
+        if log.has_wait_in(log.position(call.call)..until) {
+            return None;
+        } else if later.asynchronous_call(true).is_some() {
             continue;
         }
         // Once the handle is passed on, or another call has blocked, the result may be there.

@@ -121,6 +121,7 @@ pub enum TorchError {
     ModelUnlikeRankZeros,
     ModelsDiffer,
     UnusedParameters,
+    MarkedReadyTwice,
     NoBackend,
     /// gloo got more bytes than it expected. It aborts the rank with the smaller tensor.
     SizesDiffer,
@@ -128,7 +129,11 @@ pub enum TorchError {
 }
 
 pub fn torch_error(message: &str) -> Option<TorchError> {
-    const PHRASES: [(&str, TorchError); 7] = [
+    const PHRASES: [(&str, TorchError); 8] = [
+        (
+            "mark a variable ready only once",
+            TorchError::MarkedReadyTwice,
+        ),
         ("op.preamble.length <= op.nbytes", TorchError::SizesDiffer),
         ("EADDRINUSE", TorchError::PortInUse),
         ("ddress already in use", TorchError::PortInUse),
@@ -147,6 +152,12 @@ pub fn torch_error(message: &str) -> Option<TorchError> {
         .iter()
         .find(|(phrase, _)| message.contains(phrase))
         .map(|&(_, error)| error)
+}
+
+/// DDP names the parameters at fault on a late line of its message.
+pub fn line_naming_parameters(message: &str) -> Option<&str> {
+    let mut later = message.lines().skip(1).map(str::trim);
+    later.find(|line| line.starts_with("Parameter ") || line.starts_with("Parameters "))
 }
 
 /// Whether a communication error says that the backend gave up waiting, rather than that it lost a

@@ -183,6 +183,16 @@ impl EventLog {
         0..self.events.len()
     }
 
+    /// Whether a wait followed one of these events directly.
+    pub fn has_wait_in(&self, events: Range<usize>) -> bool {
+        let first = self
+            .waits
+            .partition_point(|wait| wait.position as usize <= events.start);
+        self.waits
+            .get(first)
+            .is_some_and(|wait| wait.position as usize <= events.end)
+    }
+
     pub fn mark_at(&self, position: usize) -> Option<&Mark> {
         if let Event::Mark(id) = self.events.get(position)? {
             Some(&self.marks[*id])

@@ -103,6 +103,8 @@ pub struct Launch {
     pub clock_offset: i64,
     /// The launches that it saw fall silent, each with its host.
     pub lost_nodes: Vec<(String, String)>,
+    /// The ranks whose failure the program that started them caught.
+    pub caught_pids: Vec<u32>,
     pub kills: Vec<Kill>,
 }
 

@@ -3,8 +3,8 @@
 use index_vec::IndexVec;
 
 use super::{
-    CallId, CallView, Coverage, EventLog, Gap, JobFacts, Launch, Rank, Setup, Source, Trace,
-    TraceId, sorted,
+    CallId, CallView, EventLog, Gap, JobFacts, Launch, Rank, Setup, Shows, Source, Trace, TraceId,
+    sorted,
 };
 
 /// One call of one rank.
@@ -162,8 +162,9 @@ impl Job {
             .min()
     }
 
-    pub fn coverage(&self) -> Option<Coverage> {
-        self.source().map(Source::coverage)
+    /// A job with no trace shows nothing.
+    pub fn shows(&self) -> Shows {
+        self.source().map(Source::shows).unwrap_or_default()
     }
 
     /// A file of the user's, as it was recorded.

@@ -5,6 +5,7 @@ mod ending;
 mod errors;
 mod event_log;
 mod facts;
+mod frames;
 mod ids;
 mod job;
 mod job_facts;
@@ -16,7 +17,6 @@ mod signals;
 mod signature;
 mod site;
 mod source;
-mod stack;
 mod timeout;
 mod trace;
 mod value;
@@ -25,14 +25,17 @@ mod watch;
 pub use call::{Call, CallView, State, Stream, UNKNOWN, known};
 pub use ending::{Ending, Snapshot};
 pub use errors::{
-    DeviceError, TorchError, device_error, is_communication_error, is_timeout, reason_line,
-    torch_error,
+    DeviceError, TorchError, device_error, is_communication_error, is_timeout,
+    line_naming_parameters, reason_line, torch_error,
 };
 pub use event_log::{
     Edge, Event, EventLog, EventTime, Exception, Graph, Handling, LoaderPass, Mark, MarkKind,
     OUTSIDE, TimeWaited,
 };
 pub use facts::{Gpu, Kill, Launch, Request, Setting, Setup, Stall};
+pub use frames::{
+    Role, is_in_backward, is_in_torch, is_loading_data, is_users_file, is_within, waits_for_ranks,
+};
 pub use ids::{
     CallId, EdgeId, ExceptionId, GraphId, GroupId, Interner, LocalGroupId, MarkId, SignatureId,
     SiteId, TraceId, ValueId, ValuesId, WaitId,
@@ -46,12 +49,12 @@ pub use pairing::{Difference, difference, transfer_difference};
 pub use problem::{FileProblem, Gap};
 pub use ranks::{MAX_WORLD, Members, Rank, RankRange, plausible_rank, sorted};
 pub use signals::{
-    SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGTERM, signal_description, signal_name, signal_number,
+    SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGTERM, is_crash, signal_description, signal_name,
+    signal_number,
 };
 pub use signature::{EXTERNAL_BACKEND, Op, Signature, Tensor, split_elements, total_elements};
-pub use site::{Frame, Line, LoopKey, Purpose, Site, Text, is_users_file};
-pub use source::{Coverage, Source};
-pub use stack::{is_in_backward, is_in_torch, is_loading_data, waits_for_ranks};
+pub use site::{Frame, Line, LoopKey, Purpose, Site, Text};
+pub use source::{Shows, Source};
 pub use timeout::{Pause, Timeout};
 pub use trace::{
     AutogradEvent, Counters, DEFAULT_GROUP, GroupView, Identity, Kernel, Limits, Timing, Trace,

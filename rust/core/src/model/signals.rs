@@ -40,3 +40,8 @@ pub fn signal_description(signal: i32) -> String {
         description.into()
     })
 }
+
+/// The signals that a process's own fault raises: SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+pub fn is_crash(signal: i32) -> bool {
+    matches!(signal, 4..=8 | 11)
+}

@@ -1,5 +1,7 @@
 //! Where a call came from, and what for.
 
+use super::{Role, is_within};
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -33,58 +35,7 @@ pub struct Frame {
     pub user: bool,
 }
 
-/// Whether a file that only its path describes is the user's own, and not a library's.
-#[expect(
-    clippy::case_sensitive_file_extension_comparisons,
-    reason = "so is Python"
-)]
-pub fn is_users_file(path: &str) -> bool {
-    const LIBRARY: [&str; 5] = [
-        "site-packages",
-        "dist-packages",
-        "/lib/python",
-        "/torch/",
-        "/tracediff/_",
-    ];
-    let is_library = LIBRARY.iter().any(|part| path.contains(part)) || path.starts_with("torch/");
-    !is_library && path.ends_with(".py")
-}
-
 impl Frame {
-    /// For a frame that only a path describes.
-    pub fn guessed(file: &str, line: u32, function: &str) -> Self {
-        Self {
-            file: file.into(),
-            line,
-            function: function.into(),
-            user: is_users_file(file),
-        }
-    }
-
-    /// For a path that py-spy cut down to its package. Only a script of the user's is sure to stand
-    /// outside any.
-    pub fn guessed_from_short_path(file: &str, line: u32, function: &str) -> Self {
-        const STANDARD: [&str; 10] = [
-            "contextlib",
-            "functools",
-            "queue",
-            "runpy",
-            "selectors",
-            "shutil",
-            "socket",
-            "ssl",
-            "subprocess",
-            "threading",
-        ];
-        let is_library = !file.starts_with('/')
-            && (file.contains('/') || STANDARD.contains(&file.trim_end_matches(".py")));
-        let frame = Self::guessed(file, line, function);
-        Self {
-            user: frame.user && !is_library,
-            ..frame
-        }
-    }
-
     pub fn place(&self) -> Line {
         Line {
             file: self.file.clone(),
@@ -149,37 +100,21 @@ impl Site {
         self.user_frames().eq(other.user_frames())
     }
 
-    /// DeepSpeed's ZeRO reduces whichever gradients have arrived, during the backward pass and just
-    /// after it.
-    pub fn is_zero_bucket(&self) -> bool {
-        self.stack
-            .iter()
-            .any(|frame| frame.function.ends_with("_ipg_grads") && frame.file.contains("deepspeed"))
+    /// Whether some frame of its stack has a role.
+    pub fn is_within(&self, role: Role) -> bool {
+        is_within(&self.stack, role)
     }
 
     /// The call was made in a thread that Python's `threading` started.
     pub fn is_in_started_thread(&self) -> bool {
-        self.stack.last().is_some_and(|frame| {
-            &*frame.function == "_bootstrap" && frame.file.ends_with("threading.py")
-        })
-    }
-
-    /// DDP sends a model's buffers before a forward pass.
-    pub fn is_buffer_sync(&self) -> bool {
         self.stack
-            .iter()
-            .any(|frame| !frame.user && &*frame.function == "_sync_buffers")
-    }
-
-    /// The call was made during a module's forward pass.
-    pub fn is_in_module(&self) -> bool {
-        self.stack
-            .iter()
-            .any(|frame| !frame.user && &*frame.function == "_call_impl")
+            .last()
+            .is_some_and(|frame| frame.is(Role::Threading))
     }
 
     /// DDP, FSDP or DeepSpeed made the call for a model's parameters.
     pub fn is_by_wrapper(&self) -> bool {
-        !matches!(self.purpose, None | Some(Purpose::Named { .. })) || self.is_zero_bucket()
+        !matches!(self.purpose, None | Some(Purpose::Named { .. }))
+            || self.is_within(Role::ZeroReduction)
     }
 }

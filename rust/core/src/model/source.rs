@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Best evidence first. Code that judges a job asks for a source's [`Coverage`], and never for the
+/// Best evidence first. Code that judges a job asks for what a source [`Shows`], and never for the
 /// source itself.
 #[derive(
     Clone,
@@ -31,21 +31,24 @@ pub enum Source {
     Stacks,
 }
 
-/// Which part of a rank's life a trace shows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Coverage {
-    /// The process from start to end. It knows every group, counts calls exactly, and numbers sends
-    /// and receives so that both ends agree.
-    WholeLife,
-    /// The latest calls, as the backend held them when the job was stuck.
-    LatestCalls,
-    /// The calls of a stretch of time that each rank chose for itself. Its end is not where the
-    /// rank ended.
-    Window,
-    /// Only calls that timed out, and perhaps how far the backend got.
-    FailedCalls,
-    /// No calls, but where it stood for some seconds.
-    Stacks,
+/// What a source can show of a rank.
+#[derive(Clone, Copy, Debug, Default)]
+#[expect(
+    clippy::struct_excessive_bools,
+    reason = "each is a capability of its own"
+)]
+pub struct Shows {
+    /// The process from start to end: every group, exact counts of calls, numbers for sends and
+    /// receives on which both ends agree, and how it ended.
+    pub whole_life: bool,
+    /// The latest calls as the backend held them, with the backend's own counters.
+    pub backend_queue: bool,
+    /// Calls that went well, and not only those that failed.
+    pub successful_calls: bool,
+    /// Its end is where the rank ended, and not a time that the rank chose.
+    pub final_state: bool,
+    /// A rank appears in it only once something has gone wrong there.
+    pub only_failures: bool,
 }
 
 impl Source {
@@ -53,13 +56,16 @@ impl Source {
         self.into()
     }
 
-    pub fn coverage(self) -> Coverage {
-        match self {
-            Source::Journal => Coverage::WholeLife,
-            Source::FlightRecorder => Coverage::LatestCalls,
-            Source::Profiler => Coverage::Window,
-            Source::Snapshot => Coverage::Stacks,
-            Source::Log | Source::Stacks => Coverage::FailedCalls,
+    pub fn shows(self) -> Shows {
+        Shows {
+            whole_life: self == Source::Journal,
+            backend_queue: self == Source::FlightRecorder,
+            successful_calls: matches!(
+                self,
+                Source::Journal | Source::FlightRecorder | Source::Profiler
+            ),
+            final_state: self != Source::Profiler,
+            only_failures: matches!(self, Source::Log | Source::Stacks),
         }
     }
 }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use index_vec::IndexVec;
 
 use super::{
-    CallId, CallView, Coverage, Ending, EventLog, Gap, Launch, LocalGroupId, Members, Movement,
-    Rank, Snapshot, Source, Stream, Text, Watch, Witness,
+    CallId, CallView, Ending, EventLog, Gap, Launch, LocalGroupId, Members, Movement, Rank, Shows,
+    Snapshot, Source, Stream, Text, Watch, Witness,
 };
 
 /// A group as one rank knows it.
@@ -149,8 +149,8 @@ impl Trace {
         self.calls().next_back()
     }
 
-    pub fn coverage(&self) -> Coverage {
-        self.source.coverage()
+    pub fn shows(&self) -> Shows {
+        self.source.shows()
     }
 
     pub fn is_circling(&self) -> bool {

@@ -95,10 +95,19 @@ pub fn redact_message(message: &str, author: Author, vocabulary: &Vocabulary) ->
         }
         Author::PythonCode => keep(&text, &is_known),
     };
-    RUN.replace_all(&text, "…")
-        .chars()
-        .take(LONGEST_MESSAGE)
-        .collect()
+    // The end of a long message often says what it is about.
+    let letters: Vec<char> = RUN.replace_all(&text, "…").chars().collect();
+    match letters.len().checked_sub(LONGEST_MESSAGE) {
+        Some(excess @ 1..) => [
+            &letters[..LONGEST_MESSAGE / 2],
+            &['…'],
+            &letters[LONGEST_MESSAGE / 2 + excess..],
+        ]
+        .concat()
+        .iter()
+        .collect(),
+        _ => letters.iter().collect(),
+    }
 }
 
 /// `ncclInvalidUsage` and `ProcessGroupNCCL`, but nothing that mixes letters with digits as a key does.

@@ -8,8 +8,8 @@ use serde::Deserialize;
 
 use super::{Depth, Format, Parsed, contains, is_json, ras, unpack};
 use crate::model::{
-    Ending, FileProblem, Frame, Identity, MAX_WORLD, Movement, Op, RankNaming, Snapshot, Source,
-    Text, Trace, Value, Watch, Witness, is_in_backward, is_loading_data, waits_for_ranks,
+    Ending, FileProblem, Frame, Identity, MAX_WORLD, Movement, Op, RankNaming, Role, Snapshot,
+    Source, Text, Trace, Value, Watch, Witness, is_in_backward, is_loading_data, waits_for_ranks,
 };
 use crate::thresholds::BUSY_CORES;
 
@@ -222,9 +222,7 @@ impl Thread {
 
     /// A forked worker has its parent's frames outside its own.
     fn is_fetching(&self) -> bool {
-        self.frames
-            .iter()
-            .any(|frame| frame.file.ends_with("_utils/fetch.py"))
+        self.stack().iter().any(|frame| frame.is(Role::LoaderFetch))
     }
 }
 
@@ -236,9 +234,7 @@ impl Look {
             return Work::default();
         };
         let stack = main.stack();
-        let waits_for_thread = stack
-            .first()
-            .is_some_and(|frame| frame.file.ends_with("threading.py"));
+        let waits_for_thread = stack.first().is_some_and(|frame| frame.is(Role::Threading));
         let in_call = |thread: &&Thread| waits_for_ranks(&thread.stack()).is_some();
         let inner = if is_loading_data(&stack) {
             self.children.iter().find(|child| child.is_fetching())
@@ -254,9 +250,9 @@ impl Look {
         let mut work = Work::default();
         for thread in inner.into_iter().chain([main]) {
             let end = thread
-                .frames
+                .stack()
                 .iter()
-                .position(|frame| &*frame.function == "_worker_loop");
+                .position(|frame| frame.is(Role::LoaderWorker));
             let count = end.map_or(thread.frames.len(), |end| end + 1);
             work.stack.extend(thread.stack().into_iter().take(count));
             work.values

@@ -4,7 +4,7 @@
 use std::io::Read;
 
 use super::{Depth, Format, Parsed, unpack};
-use crate::model::{Ending, Frame, Snapshot, Source, Trace};
+use crate::model::{Ending, Frame, Role, Snapshot, Source, Trace};
 
 pub const FORMAT: Format = Format {
     recognises: |head| head.starts_with(OPENING.as_bytes()),
@@ -40,7 +40,7 @@ fn read(input: &mut dyn Read, _: Depth) -> Parsed {
     }
     let waiting = stack
         .first()
-        .is_some_and(|frame: &Frame| frame.file.contains("torch/distributed/"));
+        .is_some_and(|frame: &Frame| frame.is(Role::Distributed));
     trace.snapshot = (!stack.is_empty()).then_some(Snapshot {
         stack,
         waiting,

@@ -96,7 +96,7 @@ impl Expressions<'_> {
                     node.named_child(0)
                         .map(|object| (object, WriteKind::Updates)),
                 );
-            } else if node.kind() != "call" {
+            } else if node.kind() != "call" && kind != WriteKind::CallsMethod {
                 pending.extend(children(node).into_iter().map(|part| (part, kind)));
             }
         }
@@ -183,6 +183,10 @@ impl Expressions<'_> {
                     self.assign_to(name);
                 }
                 only("value", role)
+            }
+            "delete_statement" => {
+                self.write(node, WriteKind::Updates);
+                Vec::new()
             }
             "as_pattern_target" => {
                 self.assign_to(node);

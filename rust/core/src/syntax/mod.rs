@@ -160,10 +160,26 @@ impl Statement {
             .any(|call| is_wanted(&call.function))
     }
 
-    /// The collective that it starts without waiting for it.
-    pub fn asynchronous_call(&self) -> Option<&Invocation> {
+    /// Whether it calls a method that is known to change its object: one of Python's containers',
+    /// one of torch's, or a setter.
+    pub fn calls_mutator(&self) -> bool {
+        const MUTATORS: &str = "add append appendleft clear discard extend insert pop popleft popitem put \
+            remove reverse setdefault sort update backward eval train step zero_grad load_state_dict reset seed \
+            manual_seed freeze unfreeze";
+        self.calls(|name| {
+            MUTATORS.split_whitespace().any(|known| known == name)
+                || (name.ends_with('_') && !name.ends_with("__"))
+                || ["set_", "add_", "register_", "load_", "update_"]
+                    .iter()
+                    .any(|start| name.starts_with(start))
+        })
+    }
+
+    /// The collective that it starts without waiting for it. `is_recorded` says that one did so
+    /// here, whatever expression gave the flag.
+    pub fn asynchronous_call(&self, is_recorded: bool) -> Option<&Invocation> {
         let is_flag = |argument: &Argument| {
-            argument.is_true && argument.keyword.as_deref() == Some("async_op")
+            (argument.is_true || is_recorded) && argument.keyword.as_deref() == Some("async_op")
         };
         self.invocations
             .iter()

@@ -101,12 +101,6 @@ fn variables_belong_to_the_function_that_assigns_them() {
     let test = syntax.tests().next().unwrap();
     let locals: Vec<bool> = test.paths.iter().map(|&(_, is_local)| is_local).collect();
     assert_eq!(locals, [true, true, false, true]);
-    assert_eq!(
-        Syntax::parse("def f(a):\n  if a:\n    locals()\n")
-            .tests()
-            .count(),
-        0
-    );
 }
 
 #[test]

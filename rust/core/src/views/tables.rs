@@ -5,7 +5,7 @@ use super::columns::{Column, Table, category, category_of, column, int, rank_lis
 use crate::align::{Group, Presence};
 use crate::evidence::AlignedJob;
 use crate::evidence::samples::passes;
-use crate::model::{Coverage, Op, Rank, State, Trace, TraceId, known};
+use crate::model::{Op, Rank, State, Trace, TraceId, known};
 use crate::wording::calls;
 
 /// Bounds a table whose size would grow with the square of the ranks.
@@ -227,11 +227,7 @@ fn ranks(job: &AlignedJob) -> Table {
         )
     };
     // The times in a log have no year.
-    let span = |trace: &Trace| {
-        trace
-            .span
-            .filter(|_| trace.coverage() != Coverage::FailedCalls)
-    };
+    let span = |trace: &Trace| trace.span.filter(|_| !trace.shows().only_failures);
     let is_whole =
         |trace: &Trace| !(trace.limits.cut || trace.limits.holes || trace.limits.lacks_start);
     vec![

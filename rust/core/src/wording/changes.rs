@@ -29,13 +29,13 @@ pub struct Entry {
 #[derive(Serialize)]
 pub struct Difference {
     differ: bool,
-    first_parting: Option<Parting>,
+    first_parting: Option<Divergence>,
     ended_early: Vec<EarlyEnd>,
     changes: Vec<Entry>,
 }
 
 #[derive(Serialize)]
-struct Parting {
+struct Divergence {
     ranks: Vec<Rank>,
     step: Option<u32>,
     before: String,
@@ -69,18 +69,18 @@ pub fn difference(baseline: &AlignedJob, job: &AlignedJob) -> Difference {
     }
 }
 
-fn first_parting(baseline: &AlignedJob, job: &AlignedJob) -> Option<Parting> {
-    let partings = changes::partings(baseline, job);
+fn first_parting(baseline: &AlignedJob, job: &AlignedJob) -> Option<Divergence> {
+    let divergences = changes::divergences(baseline, job);
     let texts = |&[old, new]: &[CallRef; 2]| [seen(baseline, old), seen(job, new)];
-    let first = partings
+    let first = divergences
         .iter()
         .min_by_key(|[_, new]| (job.step(new), new.call))?;
-    let alike = partings
+    let alike = divergences
         .iter()
-        .filter(|parting| texts(parting) == texts(first));
+        .filter(|divergence| texts(divergence) == texts(first));
     let (ranks, step) = (job.ranks(alike.map(|[_, new]| new)), job.step(first[1]));
     let [(before, _), (after, place)] = texts(first);
-    Some(Parting {
+    Some(Divergence {
         text: format!(
             "the runs first part{}: {} issued {after} in place of {before}",
             in_step(step),

@@ -16,6 +16,7 @@ pub const REMEDIES: &[Remedy] = &[
     EARLIER_DECISION,
     UNEQUAL_LOOP,
     UNEQUAL_KEYS,
+    UNEQUAL_MICRO_BATCHES,
     WITHIN_A_LINE,
     CAUGHT_EXCEPTION,
     HANDLED_BY_A_LIBRARY,
@@ -45,9 +46,9 @@ pub const UNLIKE_COUNTERPARTS: Remedy = Remedy {
 
 pub const SKIPPED_CALL: Remedy = Remedy {
     heading: "A branch skips a collective",
-    help: "that line must come out alike on all the ranks that run it: have them agree first, with \
-        `dist.all_reduce(flag, op=dist.ReduceOp.MAX)`, or make the collective whichever way it \
-        goes",
+    help: "the condition at that line must be equal on all ranks that run it. Have them agree \
+        first, with `dist.all_reduce(flag, op=dist.ReduceOp.MAX)`, or make the collective in \
+        both cases",
     example: "
          for epoch in range(6):
              stop = torch.tensor(int(1 / (1 + epoch * (1 + rank // 2)) < 0.15))
@@ -61,9 +62,9 @@ pub const SKIPPED_CALL: Remedy = Remedy {
 
 pub const SKIPPED_IN_A_SUBGROUP: Remedy = Remedy {
     heading: "A branch skips a collective of a subgroup",
-    help: "that line must come out alike on all the ranks that run it: have them agree first, with \
-        `dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=...)` on a group of just those ranks, \
-        or make the collective whichever way it goes",
+    help: "the condition at that line must be equal on all ranks that run it. Have them agree \
+        first, with `dist.all_reduce(flag, op=dist.ReduceOp.MAX, group=...)` on a group of \
+        just those ranks, or make the collective in both cases",
     example: "
          leaders = dist.new_group([0, 2])
          for step in range(6):
@@ -78,8 +79,8 @@ pub const SKIPPED_IN_A_SUBGROUP: Remedy = Remedy {
 
 pub const ADDED_CALL: Remedy = Remedy {
     heading: "A branch adds a collective",
-    help: "every rank must make this call, or none: move it out of the branch at that line, or \
-        have all ranks take the same way there",
+    help: "every rank must make this call, or none. Move it out of the branch at that line, or \
+        make the condition equal on all ranks",
     example: "
          for step in range(4):
              dist.all_reduce(x)
@@ -91,8 +92,8 @@ pub const ADDED_CALL: Remedy = Remedy {
 
 pub const OTHER_CALLS: Remedy = Remedy {
     heading: "Each way has collectives of its own",
-    help: "both ways from that line must make the same collectives in the same order, or all ranks \
-        must take the same way there",
+    help: "both branches of that line must make the same collectives in the same order, or all \
+        ranks must take the same branch",
     example: "
          if rank == 1:
         -    dist.barrier()
@@ -104,8 +105,8 @@ pub const OTHER_CALLS: Remedy = Remedy {
 
 pub const SKIPPED_TRANSFER: Remedy = Remedy {
     heading: "A branch skips a send or a receive",
-    help: "the peer does not know how that line came out: make the transfer whichever way it goes, \
-        with a placeholder if there is nothing to send",
+    help: "the peer does not know the result of that line. Make the transfer in both cases, with \
+        a placeholder if there is nothing to send",
     example: "
          for step in range(6):
              if rank > 0:
@@ -158,8 +159,9 @@ pub const LONE_DECISION: Remedy = Remedy {
 
 pub const EARLIER_DECISION: Remedy = Remedy {
     heading: "An earlier decision changed the data",
-    help: "that line must come out alike on every rank: make what it tests the same, or decide on \
-        one rank and broadcast; if it has to differ, make both ways leave the same state behind",
+    help: "the condition at that line must be equal on all ranks. Give it the same inputs, or \
+        decide on one rank and broadcast. If it has to differ, make both branches leave the \
+        same state",
     example: "
          first = 0
          if rank != 1:
@@ -175,9 +177,9 @@ pub const EARLIER_DECISION: Remedy = Remedy {
 
 pub const UNEQUAL_LOOP: Remedy = Remedy {
     heading: "A loop runs more often on some ranks",
-    help: "every rank must go round the loop at that line equally often: agree on the count \
-        first, with `dist.all_reduce(count, op=dist.ReduceOp.MIN)`, or agree in each turn on \
-        whether to go on",
+    help: "the loop at that line must run equally often on all ranks. Agree on the count first, \
+        with `dist.all_reduce(count, op=dist.ReduceOp.MIN)`, or agree in each turn on whether \
+        to go on",
     example: "
          count = torch.tensor(4 if rank == 1 else 3)
         +dist.all_reduce(count, op=dist.ReduceOp.MIN)
@@ -237,8 +239,8 @@ pub const CAUGHT_EXCEPTION: Remedy = Remedy {
 
 pub const HANDLED_BY_A_LIBRARY: Remedy = Remedy {
     heading: "A library handles one rank's exception",
-    help: "the exception from that line sent only some ranks another way: mend its cause, or have \
-        all ranks agree on whether it arose before any of them acts on it",
+    help: "the exception from that line was raised on only some ranks. Fix its cause, or have all \
+        ranks agree on whether it was raised before any of them acts on it",
     example: r#"
          from unittest import FunctionTestCase
         -weights = {} if rank == 1 else {"loss": 1.0}
@@ -253,8 +255,8 @@ pub const HANDLED_BY_A_LIBRARY: Remedy = Remedy {
 
 pub const CLEAN_UP: Remedy = Remedy {
     heading: "A clean-up holds an exception up",
-    help: "mend the exception from that line, which is the real fault; and so that the next one is \
-        seen, make no collective in a `finally` or at the end of a `with`",
+    help: "fix the exception from that line. Keep collectives out of `finally` and out of the end \
+        of a `with`: they hide errors",
     example: r#"
          weights = {} if rank == 1 else {"loss": 1.0}
          try:
@@ -299,8 +301,16 @@ pub const FUNCTION_NOT_RUN: Remedy = Remedy {
 
 pub const IN_A_LIBRARY: Remedy = Remedy {
     heading: "A library decides",
-    help: "your own lines agree, and the library called at that line decided by something that \
-        differs between the ranks; to see what, record again with `--user-package` and its name",
+    help: "the library called at that line acted differently on these ranks, because of an \
+        argument or of its own state. To see which, record again with `--user-package` and its \
+        name",
+    example: "",
+};
+
+pub const UNEQUAL_MICRO_BATCHES: Remedy = Remedy {
+    heading: "A loop of transfers changes its length",
+    help: "each turn of the loop at that line sends or receives, so the peers must expect the same \
+        number. Work the count out from values that all stages share, or send it first",
     example: "",
 };
 

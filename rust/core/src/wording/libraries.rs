@@ -1,21 +1,10 @@
 //! The way from a line of the user's through libraries to a collective.
 
 use crate::evidence::AlignedJob;
-use crate::model::{CallRef, Frame, Line};
+use crate::model::{CallRef, Frame, Line, Role};
 
 /// Of a longer way, this many calls are shown from each end.
 const CALLS_AT_EACH_END: usize = 2;
-/// How decorators and the dispatcher name functions that only pass a call on.
-const WRAPPERS: [&str; 7] = [
-    "autograd_impl",
-    "redispatch",
-    "wrap",
-    "decorate",
-    "inner",
-    "execute_on",
-    "call_",
-];
-
 /// Outermost first. A wrapper's own calls are described by their purpose instead.
 pub fn public_calls(job: &AlignedJob, call: CallRef) -> Vec<String> {
     let site = job.call(call).site();
@@ -79,8 +68,6 @@ fn public_name(frame: &Frame) -> Option<String> {
     let module = parts
         .find(|&part| part != "__init__")?
         .trim_start_matches('_');
-    let is_hidden = function.starts_with(['_', '<'])
-        || WRAPPERS.iter().any(|start| function.starts_with(start))
-        || ["distributed_c10d", "c10d_logger", "contextlib"].contains(&module);
+    let is_hidden = function.starts_with(['_', '<']) || frame.is(Role::Plumbing);
     (!is_hidden).then(|| format!("{module}.{function}"))
 }

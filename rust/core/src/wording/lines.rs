@@ -66,6 +66,14 @@ fn role(kind: LinkKind) -> Role {
 
 fn sentence(job: &AlignedJob, link: &Link) -> String {
     let told = |way: &Way| {
+        if let Action::Found(outcome) = way.action {
+            let place = if way.is_past {
+                "the time before".into()
+            } else {
+                format!("on {}", ranks(job, &way.traces))
+            };
+            return format!("{outcome} {place}");
+        }
         let who = if way.is_past {
             "the time before it".into()
         } else {
@@ -79,11 +87,19 @@ fn sentence(job: &AlignedJob, link: &Link) -> String {
         .map(told)
         .collect::<Vec<_>>()
         .join(", and ");
+    let ways = match link.ways.first().map(|way| &way.action) {
+        Some(Action::Found(_)) => format!("the condition was {ways}"),
+        _ => ways,
+    };
     let carrier = link.carrier.as_ref().map(|carrier| match carrier {
-        Carrier::Variable(name) => format!("`{name}`"),
+        Carrier::Variable(name) | Carrier::Context(name) => format!("`{name}`"),
         Carrier::Result(function) => format!("what {function}() returned"),
     });
     let fact = match link.kind {
+        _ if matches!(link.carrier, Some(Carrier::Context(_))) => {
+            return "a condition in this line chose the context manager that the call ran in"
+                .into();
+        }
         LinkKind::Assignment => {
             return format!("{} got its value here", carrier.unwrap_or_default());
         }
@@ -103,16 +119,16 @@ fn action(job: &AlignedJob, link: &Link, way: &Way) -> String {
         Action::Went => way
             .to
             .map_or("returned".into(), |line| format!("went to line {line}")),
-        Action::Found(outcome) => format!("found this {outcome}"),
+        Action::Found(outcome) => format!("the condition was {outcome}"),
         Action::StoodInside(true) => "stood inside this block".into(),
         Action::StoodInside(false) => "stood outside this block".into(),
-        Action::WentRoundAgain => "went round again".into(),
+        Action::WentRoundAgain => "began another turn of the loop".into(),
         Action::LeftTheLoop => "left the loop".into(),
         Action::Raised { name, message } if message.is_empty() => format!("raised {name}"),
         Action::Raised { name, message } => format!("raised {name}: {}", sides::reason(message)),
         Action::Caught { name, from } => format!("caught {name} from line {from}"),
         Action::CleanedUpAfter(name) => {
-            format!("came here early, to clean up with the {name} still in flight")
+            format!("came here to clean up, with the {name} not yet handled")
         }
         Action::Entered(function) => format!("entered {function}()"),
         Action::DidNotEnter(function) => format!("did not enter {function}()"),

@@ -1,10 +1,8 @@
 //! What the fingerprints of a job's weights showed.
 
-use super::Draft;
 use super::phrases::plural;
 use crate::evidence::{AlignedJob, pace, replicas};
 use crate::model::Size;
-use crate::report::Severity;
 
 /// For a verdict of `ok`. It is empty for files that cannot hold fingerprints.
 pub fn checked(job: &AlignedJob) -> String {
@@ -32,18 +30,5 @@ pub fn checked(job: &AlignedJob) -> String {
         format!("{weights}; finding a slow rank needs a profiler trace with the GPU's kernels")
     } else {
         weights
-    }
-}
-
-impl Draft {
-    /// A fault that would make replicas part is an error once they are seen to have.
-    pub fn error_if_replicas_parted(mut self, job: &AlignedJob) -> Self {
-        if self
-            .step
-            .is_some_and(|step| replicas::drifted_after(job, step))
-        {
-            self.severity = Severity::Error;
-        }
-        self
     }
 }

@@ -3,7 +3,6 @@
 use std::fmt::Display;
 
 use crate::evidence::process_count::Asked;
-use crate::evidence::{AlignedJob, Blame};
 use crate::model::{Frame, InTrace, Job, Rank};
 
 const MOST_RANGES: usize = 8;
@@ -63,11 +62,6 @@ pub fn named(ranks: &[Rank]) -> String {
 /// The same, for traces or calls.
 pub fn ranks(job: &Job, of: impl IntoIterator<Item = impl InTrace>) -> String {
     named(&job.ranks(of))
-}
-
-/// The culprits or, in a tie, all the ranks involved.
-pub fn subject(job: &AlignedJob, blame: &Blame<impl InTrace>) -> String {
-    ranks(job, blame.named())
 }
 
 /// `the others`, or `rank 0` if there is only one.

@@ -6,8 +6,8 @@ use super::phrases::location;
 use super::{calls, libraries};
 use crate::evidence::{AlignedJob, Outcome};
 use crate::model::{
-    CallRef, Ending, InTrace, Op, Rank, SIGINT, TraceId, is_loading_data, reason_line, signal_name,
-    signal_number, waits_for_ranks,
+    CallRef, Ending, InTrace, Op, Rank, Role, SIGINT, TraceId, is_loading_data, reason_line,
+    signal_name, signal_number, waits_for_ranks,
 };
 use crate::report::Side;
 use crate::thresholds::NOTICEABLE_WAIT_SECONDS;
@@ -132,7 +132,7 @@ pub fn whereabouts(job: &AlignedJob, at: impl InTrace) -> String {
     let is_in_worker = job
         .stack(at)
         .iter()
-        .any(|frame| !frame.user && &*frame.function == "_worker_loop");
+        .any(|frame| frame.is(Role::LoaderWorker));
     let is_frozen = job
         .trace(at)
         .watch

@@ -1,14 +1,15 @@
 //! Some ranks' backward pass left out what makes the others communicate.
 
+use crate::diagnose::shared::subject;
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::backward::{NodeCounts, Shortfall, shortfall};
-use crate::evidence::causes;
-use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame, SharedHistory, largest_first};
-use crate::model::{CallRef, Point, Purpose, points, sorted};
+use crate::evidence::chain::{Link, LinkKind};
+use crate::evidence::{AlignedJob, SharedHistory, largest_first};
+use crate::model::{CallRef, Point, Purpose, Role, points, sorted};
 use crate::report::{BackwardDifference, NodeCount};
-use crate::symptoms::{Kind, Symptom};
-use crate::wording::phrases::{in_step, listed, subject};
-use crate::wording::{Describe, Draft, Page, Remedy, calls, sides};
+use crate::wording::phrases::{in_step, listed};
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "autograd-divergence",
@@ -276,7 +277,13 @@ impl Describe for AutogradDivergence {
         let draft = Draft::error(summary, self.remedy(job))
             .blaming(job, &self.blame)
             .at(job, self.full[0]);
-        Draft {
+        // Where a loop ran unequally often, no module need be unused.
+        let is_of_loop = self
+            .causes
+            .first()
+            .is_some_and(|link| link.kind == LinkKind::Loop)
+            && self.shortfall.parameters.is_empty();
+        let draft = Draft {
             step,
             sides: vec![
                 sides::in_call(job, &self.full),
@@ -290,6 +297,11 @@ impl Describe for AutogradDivergence {
             backward: Some(self.difference()),
             causes: self.causes,
             ..draft
+        };
+        if is_of_loop {
+            draft.with_help_from_chain(job)
+        } else {
+            draft
         }
     }
 }
@@ -299,21 +311,18 @@ impl AutogradDivergence {
     /// wrapper, and has a spelling of its own for the setting.
     fn remedy(&self, job: &AlignedJob) -> &'static Remedy {
         let site = job.call(self.full[0]).site();
-        let is_under = |path: &str| {
-            site.stack
-                .iter()
-                .any(|frame| !frame.user && frame.file.contains(path))
-        };
         match () {
-            () if matches!(site.purpose, Some(Purpose::FsdpUnit { .. })) || is_under("fsdp/") => {
+            () if matches!(site.purpose, Some(Purpose::FsdpUnit { .. }))
+                || site.is_within(Role::Fsdp) =>
+            {
                 &UNDER_FSDP
             }
-            () if site.is_zero_bucket() => &UNDER_DEEPSPEED,
+            () if site.is_within(Role::ZeroReduction) => &UNDER_DEEPSPEED,
             () if !self.by_wrapper => &CUT_OUT_OF_GRAPH,
             () if !self.shortfall.forward_was_shorter => &LEFT_OUT_OF_LOSS,
-            () if is_under("transformers/trainer.py") => &UNDER_TRAINER,
-            () if is_under("lightning/") => &UNDER_LIGHTNING,
-            () if is_under("accelerate/") => &UNDER_ACCELERATE,
+            () if site.is_within(Role::TransformersTrainer) => &UNDER_TRAINER,
+            () if site.is_within(Role::Lightning) => &UNDER_LIGHTNING,
+            () if site.is_within(Role::Accelerate) => &UNDER_ACCELERATE,
             () => &UNDER_DDP,
         }
     }

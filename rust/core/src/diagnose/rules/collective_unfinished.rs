@@ -2,15 +2,14 @@
 //! why.
 
 use crate::align::Wait;
-use crate::evidence::standing::Standing;
-use crate::evidence::{AlignedJob, Outcome, causes};
-use crate::model::{
-    Coverage, DEFAULT_GROUP, Ending, Op, State, TraceId, Unranked, waits_for_ranks,
-};
-use crate::symptoms::standstill::{self, Standstill};
-use crate::symptoms::{Kind, Symptom};
+use crate::diagnose::symptoms::places::{self, ComparedPlaces};
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Describe, Draft, causes};
+use crate::evidence::rank_state::RankState;
+use crate::evidence::{AlignedJob, Outcome};
+use crate::model::{DEFAULT_GROUP, Ending, Op, State, TraceId, Unranked, waits_for_ranks};
 use crate::wording::phrases::{in_step, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "collective-unfinished",
@@ -110,7 +109,7 @@ enum Case<'a> {
     AllInOneCall(&'a Wait),
     StillConnecting { finished: Vec<TraceId> },
     LostContact,
-    AtOnePlace(&'a Standstill),
+    AtOnePlace(&'a ComparedPlaces),
     Unranked(&'a Unranked),
 }
 
@@ -132,8 +131,8 @@ pub fn check<'a>(
                 Case::LostContact
             }
         }
-        Kind::Standstill(standstill) if standstill.case == standstill::Case::Together => {
-            Case::AtOnePlace(standstill)
+        Kind::ComparedPlaces(places) if places.case == places::Case::Together => {
+            Case::AtOnePlace(places)
         }
         Kind::Unranked(process) => Case::Unranked(process),
         _ => return None,
@@ -160,7 +159,7 @@ impl Describe for CollectiveUnfinished<'_> {
                     ..never_finished(job, wait)
                 };
             }
-            Case::AtOnePlace(standstill) => return at_one_place(job, standstill),
+            Case::AtOnePlace(places) => return at_one_place(job, places),
             Case::Unranked(process) => {
                 let what = if process.ending.is_timeout() {
                     "timed out waiting for its peers"
@@ -209,7 +208,7 @@ fn never_finished(job: &AlignedJob, wait: &Wait) -> Draft {
             ..Draft::error(summary, &IN_A_GRAPH)
         };
     }
-    let is_logged = job.coverage() == Some(Coverage::FailedCalls);
+    let is_logged = job.shows().only_failures;
     let has_all_members =
         !is_logged || (!group.inferred && (job.knows_world_size() || group.name != DEFAULT_GROUP));
     let summary = if has_all_members {
@@ -238,23 +237,23 @@ fn never_finished(job: &AlignedJob, wait: &Wait) -> Draft {
     }
 }
 
-fn at_one_place(job: &AlignedJob, standstill: &Standstill) -> Draft {
-    let first = standstill.waiting[0][0];
-    let remedy = match (&job.trace(first).ending, job.standing(first)) {
-        (Some(ending), Standing::Waits(op)) if !ending.is_timeout() || op == Op::Init => {
+fn at_one_place(job: &AlignedJob, places: &ComparedPlaces) -> Draft {
+    let first = places.waiting[0][0];
+    let remedy = match (&job.trace(first).ending, job.rank_state(first)) {
+        (Some(ending), RankState::Waits(op)) if !ending.is_timeout() || op == Op::Init => {
             for_an_error(ending, Some(op))
         }
-        (_, Standing::Waits(Op::Init)) => &IN_INIT,
+        (_, RankState::Waits(Op::Init)) => &IN_INIT,
         _ if !job.knows_world_size() => &MAY_LACK_MEMBERS,
-        (_, Standing::Waits(Op::Send | Op::Recv | Op::Batch)) => &IN_TRANSFERS,
+        (_, RankState::Waits(Op::Send | Op::Recv | Op::Batch)) => &IN_TRANSFERS,
         _ => &ONLY_SEEMS_ALIKE,
     };
     let summary = format!(
         "{} in {}, and nothing shows for whom",
-        standstill.waiters(job),
-        standstill.call(job)
+        places.waiters(job),
+        places.call(job)
     );
-    standstill.draft(job, summary, remedy)
+    places.draft(job, summary, remedy)
 }
 
 fn for_an_error(ending: &Ending, call: Option<Op>) -> &'static Remedy {

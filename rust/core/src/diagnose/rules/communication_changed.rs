@@ -1,12 +1,13 @@
 //! A run communicates differently from its baseline.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::evidence::chain::{Link, LinkKind};
 use crate::evidence::changes::{self, Change};
 use crate::report::Side;
 use crate::wording::changes::{Entry, entries};
 use crate::wording::phrases::plural;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "communication-changed",

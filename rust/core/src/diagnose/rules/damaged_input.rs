@@ -1,9 +1,10 @@
 //! A file is empty, cut short, damaged or over a limit.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::Gap;
 use crate::wording::phrases::plural;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "damaged-input",

@@ -1,16 +1,18 @@
 //! Ranks wait for each other in a cycle.
 
 use crate::align::Wait;
+use crate::diagnose::shared::subject;
+use crate::diagnose::symptoms::cycle::Cycle;
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::baseline::{self, Baseline};
-use crate::evidence::causes;
-use crate::evidence::chain::{self, Departure, Effect, Link};
-use crate::evidence::{AlignedJob, Blame, SharedHistory};
-use crate::model::{CallId, CallRef, Op, Point, Signature, State, TraceId, points};
+use crate::evidence::chain::{self, Departure, Effect, Link, LinkKind};
+use crate::evidence::{AlignedJob, SharedHistory, largest_first};
+use crate::model::{CallId, CallRef, InTrace, Op, Point, Signature, State, TraceId, points};
 use crate::report::Side;
-use crate::symptoms::cycle::Cycle;
-use crate::symptoms::{Kind, Symptom};
-use crate::wording::phrases::{in_step, others, ranks, subject};
-use crate::wording::{Describe, Draft, Page, Remedy, calls, sides};
+use crate::thresholds::MOST_RANKS_COMPARED_WITH_THEIR_PAST;
+use crate::wording::phrases::{in_step, others, ranks};
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "deadlock",
@@ -63,7 +65,6 @@ const OTHER_TAGS: Remedy = Remedy {
 // A vote compares every voter's calls with every side's.
 const MOST_VOTERS: usize = 256;
 const MOST_SIDES_IN_A_VOTE: usize = 8;
-const MOST_RANKS_COMPARED_WITH_THEIR_PAST: usize = 64;
 
 pub struct Deadlock<'a> {
     traces: &'a [TraceId],
@@ -89,9 +90,12 @@ pub fn check<'a>(
     };
     let sides = &cycle.sides;
     let departed = departed(history, cycle);
+    let skipped = skipped_collective(history, cycle)
+        .filter(|_| by_departure(job, cycle, &departed).is_none_or(|blame| blame.is_tie));
     let blame = against_sides(sides, |side| {
         side.iter().all(|&call| holds_nothing_up(job, call))
     })
+    .or_else(|| skipped.as_ref().map(|(blame, _)| blame.clone()))
     .or_else(|| by_vote(history, cycle))
     .or_else(|| by_departure(job, cycle, &departed))
     .or_else(|| by_last_steps(history, sides))
@@ -116,6 +120,11 @@ pub fn check<'a>(
         .find(|(call, _)| stands_out && *call == blame.odd[0]);
     let has_other_tags = !stands_out && tags_differ(job, &cycle.waits);
     let causes = match own_past {
+        _ if skipped.is_some() => causes::with_places(
+            job,
+            skipped.map(|(_, links)| links).unwrap_or_default(),
+            &blame,
+        ),
         Some((_, departure)) => {
             // Sides with different roles part at a branch that only divides those.
             let by_sides = (!cycle.has_transfers).then(|| causes::between(history, &blame));
@@ -142,6 +151,51 @@ pub fn check<'a>(
     })
 }
 
+/// Some members wait in a collective, and others have gone past it and are blocked in a transfer.
+/// A member that has yet to come to it is only held up.
+fn skipped_collective(
+    history: &SharedHistory,
+    cycle: &Cycle,
+) -> Option<(Blame<CallRef>, Vec<Link>)> {
+    let job = history.job;
+    let wait = cycle
+        .waits
+        .iter()
+        .find(|wait| !job.call(wait.first()).is_transfer())?;
+    let stands_at = |&trace: &TraceId| {
+        cycle
+            .sides
+            .iter()
+            .flatten()
+            .copied()
+            .find(|call| call.trace() == trace && job.call(*call).is_transfer())
+    };
+    let waiters = points(&wait.waiters);
+    let has_skipped = |call: &CallRef| {
+        chain::of_skipped_collective(history, [&waiters, &[Point::Call(*call)]], true).is_some()
+    };
+    let absent: Vec<CallRef> = wait
+        .absent
+        .iter()
+        .filter_map(stands_at)
+        .take(MOST_SIDES_IN_A_VOTE)
+        .filter(has_skipped)
+        .collect();
+    absent.first()?;
+    let undecided = wait.absent.len() - absent.len() + wait.unseen.len();
+    let blame = Blame::decide(
+        history,
+        &largest_first([wait.waiters.clone(), absent.clone()]),
+        undecided,
+    );
+    let links = chain::of_skipped_collective(
+        history,
+        [&waiters, &points(&absent)],
+        blame.odd[0] == absent[0],
+    )?;
+    Some((blame, links))
+}
+
 /// The ranks that have just made a decision in a new way, which changed their calls on a group of
 /// the cycle.
 fn departed<'a>(history: &SharedHistory<'a>, cycle: &Cycle) -> Vec<(CallRef, Departure<'a>)> {
@@ -161,7 +215,7 @@ fn departed<'a>(history: &SharedHistory<'a>, cycle: &Cycle) -> Vec<(CallRef, Dep
     departures
         .filter(|(_, departure)| {
             departure
-                .parting
+                .divergence
                 .calls
                 .iter()
                 .flatten()
@@ -170,7 +224,7 @@ fn departed<'a>(history: &SharedHistory<'a>, cycle: &Cycle) -> Vec<(CallRef, Dep
         .collect()
 }
 
-/// Where most ranks did something new, or some did at different lines, it was the plan.
+/// Blames nobody if most ranks changed their behaviour, or if they did so at different lines.
 fn by_departure(
     job: &AlignedJob,
     cycle: &Cycle,
@@ -298,6 +352,14 @@ impl Describe for Deadlock<'_> {
             }
             Some(Effect::Skipped(call)) => format!("{who} skipped a call of {}{step}", op(call)),
             Some(Effect::Added(call)) => format!("{who} made an extra call of {}{step}", op(call)),
+            _ if job.call(self.reference).is_transfer()
+                || job.call(self.blame.odd[0]).is_transfer() =>
+            {
+                format!(
+                    "{who} did not make the call that {} waited for{step}",
+                    others(job, &self.blame.rest)
+                )
+            }
             _ => format!(
                 "{who} made calls in another order than {}{step}",
                 others(job, &self.blame.rest)
@@ -323,6 +385,13 @@ impl Describe for Deadlock<'_> {
         };
         match effect {
             Some(Effect::Skipped(_) | Effect::Added(_)) => draft.with_help_from_chain(job),
+            _ if draft
+                .causes
+                .first()
+                .is_some_and(|link| link.kind == LinkKind::Loop) =>
+            {
+                draft.with_help_from_chain(job)
+            }
             _ => draft,
         }
     }

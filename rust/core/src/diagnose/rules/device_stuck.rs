@@ -1,11 +1,12 @@
 //! A rank's GPU stopped finishing work.
 
 use crate::align::Wait;
-use crate::evidence::{AlignedJob, causes};
-use crate::model::{CallRef, Coverage};
-use crate::symptoms::{Kind, Symptom};
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Describe, Draft, causes};
+use crate::evidence::AlignedJob;
+use crate::model::CallRef;
 use crate::wording::phrases::{agreeing, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy, calls, sides};
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "device-stuck",
@@ -60,7 +61,7 @@ pub fn check<'a>(job: &AlignedJob, symptom: &'a Symptom) -> Option<DeviceStuck<'
 
 /// A log has too little of a call to rule out that the peers' was of another size.
 fn is_logged(job: &AlignedJob, lost: CallRef) -> bool {
-    job.trace(lost).coverage() == Coverage::FailedCalls
+    job.trace(lost).shows().only_failures
 }
 
 /// A collective that only a few members finish may be a link's fault. Peers that ran on leave no

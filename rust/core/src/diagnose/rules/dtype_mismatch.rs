@@ -1,10 +1,11 @@
 //! Members passed tensors of different dtypes.
 
+use crate::diagnose::symptoms::Symptom;
+use crate::diagnose::symptoms::mismatch::Disagreement;
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::Difference;
-use crate::symptoms::Symptom;
-use crate::symptoms::mismatch::Disagreement;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "dtype-mismatch",

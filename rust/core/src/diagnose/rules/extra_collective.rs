@@ -1,14 +1,15 @@
 //! Some ranks issued a collective that the others never did.
 
-use crate::evidence::causes;
+use crate::diagnose::shared::subject;
+use crate::diagnose::symptoms::absence::{Absence, Idle};
+use crate::diagnose::symptoms::leftover::Unanswered;
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Blame, Describe, Draft, causes};
+use crate::evidence::AlignedJob;
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame};
 use crate::model::CallRef;
-use crate::symptoms::absence::{Absence, Idle};
-use crate::symptoms::leftover::Unanswered;
-use crate::symptoms::{Kind, Symptom};
-use crate::wording::phrases::{others, subject};
-use crate::wording::{Describe, Draft, Page, Remedy, calls, control_flow, sides};
+use crate::wording::phrases::others;
+use crate::wording::{Page, Remedy, calls, control_flow, sides};
 
 pub const PAGE: Page = Page {
     kind: "extra-collective",

@@ -1,13 +1,14 @@
 //! Ranks made different groups in the same call of `new_group`.
 
-use crate::evidence::causes;
+use crate::diagnose::shared::subject;
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Blame, Describe, Draft, causes};
+use crate::evidence::AlignedJob;
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame};
 use crate::model::CallRef;
 use crate::report::Side;
-use crate::symptoms::{Kind, Symptom};
-use crate::wording::phrases::{others, subject};
-use crate::wording::{Describe, Draft, Page, Remedy, calls, sides};
+use crate::wording::phrases::others;
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "group-mismatch",

@@ -1,10 +1,11 @@
 //! A whole host stopped taking part.
 
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::TraceId;
-use crate::symptoms::{Kind, Symptom};
 use crate::wording::phrases::listed;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "host-lost",

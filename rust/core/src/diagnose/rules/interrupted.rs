@@ -1,10 +1,11 @@
 //! The job was stopped from outside, or is still running.
 
-use crate::evidence::{AlignedJob, Outcome, causes};
-use crate::model::{Coverage, TraceId};
+use crate::diagnose::{Describe, Draft, causes};
+use crate::evidence::{AlignedJob, Outcome};
+use crate::model::TraceId;
 use crate::thresholds::{NOTICEABLE_WAIT_SECONDS, SUSPICIOUS_WAIT_SECONDS};
 use crate::wording::phrases::ranks;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "interrupted",
@@ -36,7 +37,7 @@ struct LastWait {
 }
 
 pub fn check(job: &AlignedJob) -> Option<Interrupted> {
-    if job.coverage() != Some(Coverage::WholeLife) {
+    if !job.shows().whole_life {
         return None;
     }
     let some_did_not_finish = job

@@ -1,8 +1,9 @@
 //! The log shows that the job was ended from outside.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::{Cancellation, Ending, SIGHUP, signal_name};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "job-cancelled",

@@ -1,9 +1,10 @@
 //! No rank makes progress, and none is seen to wait for another.
 
-use crate::evidence::{AlignedJob, causes};
-use crate::model::{Coverage, Launch, TraceId};
+use crate::diagnose::{Describe, Draft, causes};
+use crate::evidence::AlignedJob;
+use crate::model::{Launch, TraceId};
 use crate::wording::phrases::location;
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "job-stalled",
@@ -41,7 +42,7 @@ pub struct JobStalled {
 }
 
 pub fn check(job: &AlignedJob) -> Option<JobStalled> {
-    if job.coverage() != Some(Coverage::WholeLife) {
+    if !job.shows().whole_life {
         return None;
     }
     let is_known_to_be_idle = job.launches.iter().any(ended_in_a_stall);

@@ -4,13 +4,14 @@
 use std::collections::BTreeMap;
 
 use crate::align::{Group, Member};
-use crate::evidence::causes;
+use crate::diagnose::shared::subject;
+use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame, SharedHistory, largest_first};
+use crate::evidence::{AlignedJob, SharedHistory, largest_first};
 use crate::model::{CallId, CallRef, Event, EventLog, LoopKey};
 use crate::report::Side;
-use crate::wording::phrases::{in_step, subject};
-use crate::wording::{Describe, Draft, Page, Remedy, calls, sides};
+use crate::wording::phrases::in_step;
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "key-order",

@@ -3,11 +3,12 @@
 
 use std::collections::BTreeMap;
 
+use crate::diagnose::{Blame, Describe, Draft};
 use crate::evidence::chain::{Link, LinkKind};
-use crate::evidence::{AlignedJob, largest_first, replicas};
+use crate::evidence::{AlignedJob, largest_first};
 use crate::model::{Layout, TraceId};
 use crate::report::Severity;
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "layout-mismatch",
@@ -100,7 +101,7 @@ impl Describe for LayoutMismatch<'_> {
         Draft {
             sides: traces.iter().zip(&self.sides).filter_map(side).collect(),
             causes: Vec::from_iter(line.map(|line| Link::new(line, LinkKind::Call))),
-            ..Draft::new(severity, summary, &FIX).blaming(job, &replicas::blame(&traces))
+            ..Draft::new(severity, summary, &FIX).blaming(job, &Blame::by_majority(&traces))
         }
     }
 }

@@ -1,15 +1,16 @@
 //! Some ranks never issued a collective that others did.
 
-use crate::evidence::causes;
+use crate::diagnose::shared::subject;
+use crate::diagnose::symptoms::absence::{Absence, Idle};
+use crate::diagnose::symptoms::leftover::Unanswered;
+use crate::diagnose::symptoms::places::{self, ComparedPlaces};
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Blame, Describe, Draft, causes};
+use crate::evidence::AlignedJob;
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame};
-use crate::model::{Coverage, Witness};
-use crate::symptoms::absence::{Absence, Idle};
-use crate::symptoms::leftover::Unanswered;
-use crate::symptoms::standstill::{self, Standstill};
-use crate::symptoms::{Kind, Symptom};
-use crate::wording::phrases::{ranks, subject};
-use crate::wording::{Describe, Draft, Page, Remedy, control_flow};
+use crate::model::Witness;
+use crate::wording::phrases::ranks;
+use crate::wording::{Page, Remedy, control_flow};
 
 pub const PAGE: Page = Page {
     kind: "missing-collective",
@@ -50,7 +51,7 @@ enum Case<'a> {
     Tie(&'a Absence<'a>, &'a Blame),
     Idle(&'a Idle<'a>),
     NotWaitedFor(&'a Unanswered),
-    Named(&'a Standstill, Witness),
+    Named(&'a ComparedPlaces, Witness),
 }
 
 pub fn check<'a>(
@@ -68,9 +69,9 @@ pub fn check<'a>(
             Case::NotWaitedFor(call),
             causes::between(history, &call.blame),
         ),
-        Kind::Standstill(
-            named @ Standstill {
-                case: standstill::Case::Named(witness),
+        Kind::ComparedPlaces(
+            named @ ComparedPlaces {
+                case: places::Case::Named(witness),
                 ..
             },
         ) => (Case::Named(named, *witness), Vec::new()),
@@ -96,7 +97,7 @@ impl Describe for MissingCollective<'_> {
                     ranks(job, &idle.absence.absent),
                     idle.absence.awaited_call(job)
                 );
-                let remedy = if job.coverage() == Some(Coverage::FailedCalls) {
+                let remedy = if job.shows().only_failures {
                     &FROM_A_LOG
                 } else {
                     &FROM_DUMPS
@@ -104,7 +105,7 @@ impl Describe for MissingCollective<'_> {
                 idle.draft(job, &summary, remedy)
             }
             Case::NotWaitedFor(call) => call.draft(job, &control_flow::NO_LINK),
-            Case::Named(standstill, witness) => return named(job, standstill, witness),
+            Case::Named(places, witness) => return named(job, places, witness),
         };
         Draft {
             causes: self.causes,
@@ -114,8 +115,8 @@ impl Describe for MissingCollective<'_> {
     }
 }
 
-fn named(job: &AlignedJob, standstill: &Standstill, witness: Witness) -> Draft {
-    let (absent, call) = (ranks(job, &standstill.odd), standstill.call(job));
+fn named(job: &AlignedJob, places: &ComparedPlaces, witness: Witness) -> Draft {
+    let (absent, call) = (ranks(job, &places.odd), places.call(job));
     let summary = match witness {
         Witness::MonitoredBarrier => format!("{absent} did not pass monitored_barrier"),
         Witness::DesyncReport => format!("{absent} never joined any collective"),
@@ -129,7 +130,7 @@ fn named(job: &AlignedJob, standstill: &Standstill, witness: Witness) -> Draft {
     } else {
         &FROM_A_LOG
     };
-    standstill.draft(job, summary, remedy)
+    places.draft(job, summary, remedy)
 }
 
 #[cfg(test)]

@@ -1,9 +1,10 @@
 //! Some ranks have no trace.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::model::{Coverage, Rank};
+use crate::model::Rank;
 use crate::wording::phrases::{agreeing, named};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "missing-ranks",
@@ -25,7 +26,7 @@ pub struct MissingRanks {
 
 pub fn check(job: &AlignedJob) -> Option<MissingRanks> {
     // A rank that has nothing to complain of prints nothing.
-    if job.coverage() == Some(Coverage::FailedCalls) {
+    if job.shows().only_failures {
         return None;
     }
     let ranks = Some(job.ranks_without_trace()).filter(|ranks| !ranks.is_empty())?;

@@ -1,10 +1,11 @@
 //! NCCL reported an error of the network itself.
 
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::{NetworkError, NetworkErrorKind, sorted};
-use crate::symptoms::{Kind, Symptom};
 use crate::wording::phrases::listed;
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "network-fault",

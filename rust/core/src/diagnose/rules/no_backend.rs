@@ -1,11 +1,12 @@
 //! A tensor is on a device for which its group has no backend.
 
+use crate::diagnose::symptoms::Symptom;
+use crate::diagnose::symptoms::failure::FailedRanks;
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::model::{CallRef, Ending, Frame, TorchError, Unranked, torch_error};
+use crate::model::{CallRef, Ending, Frame, Role, TorchError, Unranked, torch_error};
 use crate::report::Side;
-use crate::symptoms::Symptom;
-use crate::symptoms::failure::FailedRanks;
-use crate::wording::{Describe, Draft, Page, Remedy, calls, sides};
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "no-backend",
@@ -77,10 +78,7 @@ impl Describe for NoBackend<'_> {
 }
 
 fn remedy(stack: &[Frame]) -> &'static Remedy {
-    if stack
-        .iter()
-        .any(|frame| frame.file.contains("torchmetrics/"))
-    {
+    if stack.iter().any(|frame| frame.is(Role::Torchmetrics)) {
         &IN_TORCHMETRICS
     } else {
         &FIX

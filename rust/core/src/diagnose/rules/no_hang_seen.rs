@@ -1,10 +1,11 @@
 //! `tracediff attach` watched a job, and saw no hang.
 
-use crate::evidence::standing::Standing;
-use crate::evidence::{AlignedJob, causes};
+use crate::diagnose::{Describe, Draft, causes};
+use crate::evidence::AlignedJob;
+use crate::evidence::rank_state::RankState;
 use crate::model::TraceId;
 use crate::wording::phrases::{agreeing, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "no-hang-seen",
@@ -29,20 +30,18 @@ pub struct NoHangSeen {
 
 pub fn check(job: &AlignedJob) -> Option<NoHangSeen> {
     let watches = job.traces.iter().filter_map(|trace| trace.watch.as_ref());
-    let those = |is_one: fn(Standing) -> bool| {
+    let those = |is_one: fn(RankState) -> bool| {
         job.trace_ids()
-            .filter(|&trace| is_one(job.standing(trace)))
+            .filter(|&trace| is_one(job.rank_state(trace)))
             .collect()
     };
     let is_circling = |&trace: &TraceId| job.trace(trace).is_circling();
-    let mut working: Vec<TraceId> = those(|standing| standing == Standing::Working);
+    let mut working: Vec<TraceId> = those(|state| state == RankState::Working);
     working.extend(job.trace_ids().filter(is_circling));
     Some(NoHangSeen {
         seconds: watches.map(|watch| watch.seconds).reduce(f64::min)?,
         working,
-        waiting: those(|standing| {
-            matches!(standing, Standing::Waits(_) | Standing::WaitsForDevice)
-        }),
+        waiting: those(|state| matches!(state, RankState::Waits(_) | RankState::WaitsForDevice)),
     })
 }
 

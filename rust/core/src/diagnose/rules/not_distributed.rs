@@ -1,13 +1,13 @@
 //! The job is one process, or several that never joined.
 
+use crate::diagnose::{Describe, Draft, causes};
 use crate::evidence::AlignedJob;
-use crate::evidence::causes;
 use crate::evidence::chain::Link;
 use crate::evidence::process_count::{Asked, ProcessCount, process_count};
 use crate::model::Setup;
 use crate::report::Severity;
 use crate::wording::phrases::{listed, plural, setting};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "not-distributed",

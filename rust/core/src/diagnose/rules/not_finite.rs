@@ -1,11 +1,12 @@
 //! A weight is NaN, or has become infinite.
 
+use crate::diagnose::{Describe, Draft, causes};
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, causes, replicas};
-use crate::model::{Fingerprint, MarkKind, NotFinite, Op, Round, Size, TraceId};
+use crate::evidence::{AlignedJob, replicas};
+use crate::model::{Fingerprint, MarkKind, NotFinite, Op, Role, Round, Size, TraceId};
 use crate::thresholds::STEPS_TO_REACH_THE_WEIGHTS;
 use crate::wording::phrases::{listed, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "not-finite",
@@ -133,9 +134,9 @@ fn origin<'a>(job: &'a AlignedJob, bad: &Round) -> Option<Origin<'a>> {
     };
     // A stage or a shard of a model works on what other ranks computed.
     let is_fed = job.trace(first).calls().any(|call| {
-        let is_in_model = call.site().is_in_module()
+        let is_in_model = call.site().is_within(Role::ModuleCall)
             && !call.site().is_by_wrapper()
-            && !call.site().is_buffer_sync();
+            && !call.site().is_within(Role::DdpBufferSync);
         call.op() == Op::Recv || (is_in_model && call.op() != Op::Broadcast)
     });
     let log = job.log(first)?;

@@ -1,10 +1,11 @@
 //! Members of a group issued different collectives at the same position.
 
+use crate::diagnose::symptoms::Symptom;
+use crate::diagnose::symptoms::mismatch::Disagreement;
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::{AlignedJob, SharedHistory};
-use crate::model::{CallRef, Difference, MarkKind};
-use crate::symptoms::Symptom;
-use crate::symptoms::mismatch::Disagreement;
-use crate::wording::{Describe, Draft, Page, control_flow};
+use crate::model::{CallRef, Difference, MarkKind, Role};
+use crate::wording::{Page, control_flow};
 
 pub const PAGE: Page = Page {
     kind: "op-mismatch",
@@ -36,7 +37,7 @@ pub fn check<'a>(_: &AlignedJob, symptom: &'a Symptom) -> Option<OpMismatch<'a>>
 
 /// Only forward passes that track gradients are marked.
 fn syncs_buffers_to_evaluate(history: &SharedHistory, call: CallRef) -> bool {
-    history.job.call(call).site().is_buffer_sync()
+    history.job.call(call).site().is_within(Role::DdpBufferSync)
         && history
             .last_stretch(call)
             .is_some_and(|last| last.count_marks(|kind| kind == MarkKind::Forward) == 0)

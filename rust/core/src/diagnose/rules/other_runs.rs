@@ -1,8 +1,9 @@
 //! The paths hold several runs.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::wording::phrases::listed;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "other-runs",

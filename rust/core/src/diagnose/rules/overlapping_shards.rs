@@ -1,11 +1,12 @@
 //! The ranks took their shards of a dataset from different shuffles of it.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::evidence::chain::{Link, LinkKind};
 use crate::evidence::samples::{JointPass, Tally, passes};
 use crate::model::Shuffle;
 use crate::wording::phrases::plural;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "overlapping-shards",

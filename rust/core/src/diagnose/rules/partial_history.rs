@@ -1,9 +1,10 @@
 //! A record covers only part of the job.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::TraceId;
 use crate::wording::phrases::{listed, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "partial-history",

@@ -1,15 +1,16 @@
 //! A rank left the job while others still needed it.
 
-use crate::evidence::causes;
+use crate::diagnose::shared::subject;
+use crate::diagnose::symptoms::absence::Absence;
+use crate::diagnose::symptoms::failure::FailedRanks;
+use crate::diagnose::symptoms::places::{Case, ComparedPlaces};
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame, Outcome};
+use crate::evidence::{AlignedJob, Outcome};
 use crate::model::{Ending, Op, Unranked};
-use crate::symptoms::absence::Absence;
-use crate::symptoms::failure::FailedRanks;
-use crate::symptoms::standstill::{Case, Standstill};
-use crate::symptoms::{Kind, Symptom};
-use crate::wording::phrases::{agreeing, ranks, subject};
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::phrases::{agreeing, ranks};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "rank-exited",
@@ -54,7 +55,7 @@ const NO_REASON: Remedy = Remedy {
 pub enum RankExited<'a> {
     WithAnError(FailedRanks<'a>),
     Unranked(&'a Unranked),
-    Gone(&'a Standstill),
+    Gone(&'a ComparedPlaces),
     Early {
         absence: &'a Absence<'a>,
         blame: &'a Blame,
@@ -72,9 +73,7 @@ pub fn check<'a>(_: &AlignedJob, symptom: &'a Symptom) -> Option<RankExited<'a>>
         Kind::Unranked(process) if matches!(process.ending, Ending::Exited { .. }) => {
             Some(RankExited::Unranked(process))
         }
-        Kind::Standstill(standstill) if standstill.case == Case::Gone => {
-            Some(RankExited::Gone(standstill))
-        }
+        Kind::ComparedPlaces(places) if places.case == Case::Gone => Some(RankExited::Gone(places)),
         _ => symptom
             .failure_with(|ending| matches!(ending, Some(Ending::Exited { .. })))
             .map(RankExited::WithAnError),
@@ -96,16 +95,16 @@ impl Describe for RankExited<'_> {
             Self::Unranked(process) => {
                 process.draft(job, "exited with an error status", &NO_REASON)
             }
-            Self::Gone(standstill) => {
+            Self::Gone(places) => {
                 let gone: Vec<_> = job.traces_with(Outcome::Finished).collect();
                 let summary = format!(
                     "{} {} exited, while {} in {}",
                     ranks(job, &gone),
                     agreeing(&gone, "has", "have"),
-                    standstill.waiters(job),
-                    standstill.call(job)
+                    places.waiters(job),
+                    places.call(job)
                 );
-                standstill.draft(job, summary, &FIX)
+                places.draft(job, summary, &FIX)
             }
             Self::Early {
                 absence,

@@ -1,10 +1,11 @@
 //! A rank was killed or crashed.
 
+use crate::diagnose::symptoms::Symptom;
+use crate::diagnose::symptoms::failure::FailedRanks;
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::model::{Ending, TraceId, Unranked};
-use crate::symptoms::Symptom;
-use crate::symptoms::failure::FailedRanks;
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::model::{Ending, TraceId, Unranked, is_crash};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "rank-killed",
@@ -97,6 +98,10 @@ fn memory(job: &AlignedJob, trace: TraceId) -> Option<String> {
 fn remedy(ending: Option<&Ending>) -> &'static Remedy {
     match ending {
         Some(Ending::Crashed { .. }) => &CRASHED,
+        Some(Ending::Killed {
+            signal: Some(signal),
+            ..
+        }) if is_crash(*signal) => &CRASHED,
         Some(Ending::Killed {
             out_of_memory: true,
             ..

@@ -1,11 +1,12 @@
 //! Ranks wait in `init_process_group` for others that never got there.
 
+use crate::diagnose::symptoms::unseen::WaitsForUnseen;
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::Op;
-use crate::symptoms::unseen::WaitsForUnseen;
-use crate::symptoms::{Kind, Symptom};
 use crate::wording::phrases::named;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "rank-never-started",

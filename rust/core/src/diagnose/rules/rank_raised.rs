@@ -1,12 +1,14 @@
 //! A rank raised an exception.
 
+use crate::diagnose::symptoms::Symptom;
+use crate::diagnose::symptoms::failure::FailedRanks;
+use crate::diagnose::{Describe, Draft, causes};
 use crate::evidence::AlignedJob;
 use crate::model::{
-    Coverage, DeviceError, Ending, TorchError, Unranked, device_error, torch_error,
+    DeviceError, Ending, Role, Site, TorchError, Unranked, device_error, line_naming_parameters,
+    torch_error,
 };
-use crate::symptoms::Symptom;
-use crate::symptoms::failure::FailedRanks;
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "rank-raised",
@@ -17,6 +19,7 @@ pub const PAGE: Page = Page {
         FIX,
         MODELS_DIFFER,
         UNUSED_PARAMETERS,
+        MARKED_READY_TWICE,
         OUT_OF_MEMORY,
         KERNEL_FAILED,
         HARDWARE_FAILED,
@@ -58,6 +61,13 @@ const UNUSED_PARAMETERS: Remedy = Remedy {
          for step in range(4):
              sum(model(x, images=False)).backward()
     ",
+};
+
+const MARKED_READY_TWICE: Remedy = Remedy {
+    heading: "DDP finds a gradient ready twice",
+    help: "DDP got two gradients for one parameter in one pass. With activation checkpointing, pass \
+        `use_reentrant=False`. Otherwise use each parameter only inside the model's `forward`",
+    example: "",
 };
 
 const OUT_OF_MEMORY: Remedy = Remedy {
@@ -139,15 +149,21 @@ impl Describe for RankRaised<'_> {
             Self::Unranked(process) => process.draft(job, &what, remedy),
         };
         draft.hosts_to_drain = hosts.cloned().collect();
-        // DDP lists the parameters on a later line of its message.
-        let unused = message
-            .lines()
-            .find(|line| line.contains("which did not receive grad"));
-        draft.details.extend(
-            unused
-                .filter(|_| job.coverage() == Some(Coverage::FailedCalls))
-                .map(|line| sides::reason(line.trim())),
-        );
+        draft
+            .details
+            .extend(line_naming_parameters(message).map(sides::reason));
+        // The pass that raised is innocent: it is how DDP was set up that does not fit the model.
+        if torch_error(message) == Some(TorchError::MarkedReadyTwice) {
+            let mut sites = job
+                .traces
+                .iter()
+                .take(1)
+                .flat_map(|trace| &trace.stream.sites);
+            let wrapping = sites.find(|site| site.is_within(Role::DdpConstructor));
+            draft
+                .causes
+                .splice(..0, causes::of_frame(wrapping.and_then(Site::user_frame)));
+        }
         draft
     }
 }
@@ -163,6 +179,7 @@ fn remedy(message: &str) -> &'static Remedy {
         (Some(DeviceError::SharedMemory), _) => &NO_SHARED_MEMORY,
         (_, Some(TorchError::ModelsDiffer | TorchError::ModelUnlikeRankZeros)) => &MODELS_DIFFER,
         (_, Some(TorchError::UnusedParameters)) => &UNUSED_PARAMETERS,
+        (_, Some(TorchError::MarkedReadyTwice)) => &MARKED_READY_TWICE,
         (_, Some(TorchError::PortInUse)) => &PORT_IN_USE,
         _ => &FIX,
     }

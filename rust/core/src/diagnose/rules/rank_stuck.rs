@@ -1,15 +1,15 @@
 //! A rank is stuck outside any collective while others wait for it.
 
+use crate::diagnose::symptoms::absence::Absence;
+use crate::diagnose::symptoms::places::{Case, ComparedPlaces};
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::baseline::{Baseline, by_previous_call};
-use crate::evidence::causes;
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame, SharedHistory};
+use crate::evidence::{AlignedJob, SharedHistory};
 use crate::model::{CallRef, InTrace, MarkKind, TraceId, is_loading_data, points};
-use crate::symptoms::absence::Absence;
-use crate::symptoms::standstill::{Case, Standstill};
-use crate::symptoms::{Kind, Symptom};
 use crate::wording::phrases::{agreeing, others, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "rank-stuck",
@@ -58,7 +58,7 @@ const IN_A_DATA_LOADER: Remedy = Remedy {
 
 pub enum RankStuck<'a> {
     ByCalls(Awaited<'a>),
-    ByStacks(&'a Standstill),
+    ByStacks(&'a ComparedPlaces),
 }
 
 pub struct Awaited<'a> {
@@ -69,7 +69,9 @@ pub struct Awaited<'a> {
 }
 
 pub fn check<'a>(job: &AlignedJob, symptom: &'a Symptom) -> Option<RankStuck<'a>> {
-    let by_stacks = symptom.standstill(Case::Outside).map(RankStuck::ByStacks);
+    let by_stacks = symptom
+        .compared_places(Case::Outside)
+        .map(RankStuck::ByStacks);
     by_stacks.or_else(|| awaited(job, symptom).map(RankStuck::ByCalls))
 }
 
@@ -141,7 +143,7 @@ impl Describe for RankStuck<'_> {
     fn describe(self, job: &AlignedJob) -> Draft {
         match self {
             Self::ByCalls(awaited) => awaited.describe(job),
-            Self::ByStacks(standstill) => by_stacks(job, standstill),
+            Self::ByStacks(places) => by_stacks(job, places),
         }
     }
 }
@@ -184,26 +186,26 @@ impl Describe for Awaited<'_> {
     }
 }
 
-fn by_stacks(job: &AlignedJob, standstill: &Standstill) -> Draft {
-    let stuck = &standstill.odd;
+fn by_stacks(job: &AlignedJob, places: &ComparedPlaces) -> Draft {
+    let stuck = &places.odd;
     let summary = format!(
         "{} {} {}, while {} in {}",
         ranks(job, stuck),
         agreeing(stuck, "is", "are"),
-        if standstill.is_sure {
+        if places.is_sure {
             "stuck outside any collective"
         } else {
             "not seen in any collective"
         },
-        standstill.waiters(job),
-        standstill.call(job)
+        places.waiters(job),
+        places.call(job)
     );
     let remedy = if is_loading(job, stuck[0]) {
         &IN_A_DATA_LOADER
     } else {
         &WHILE_WATCHED
     };
-    standstill.draft(job, summary, remedy)
+    places.draft(job, summary, remedy)
 }
 
 #[cfg(test)]

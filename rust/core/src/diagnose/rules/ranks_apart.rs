@@ -1,10 +1,11 @@
 //! All ranks wait, at different places in the program.
 
+use crate::diagnose::symptoms::Symptom;
+use crate::diagnose::symptoms::places::{Case, ComparedPlaces};
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::symptoms::Symptom;
-use crate::symptoms::standstill::{Case, Standstill};
 use crate::wording::phrases::{agreeing, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "ranks-apart",
@@ -22,15 +23,15 @@ const FIX: Remedy = Remedy {
     example: "",
 };
 
-pub struct RanksApart<'a>(&'a Standstill);
+pub struct RanksApart<'a>(&'a ComparedPlaces);
 
 pub fn check<'a>(_: &AlignedJob, symptom: &'a Symptom) -> Option<RanksApart<'a>> {
-    symptom.standstill(Case::Apart).map(RanksApart)
+    symptom.compared_places(Case::Apart).map(RanksApart)
 }
 
 impl Describe for RanksApart<'_> {
     fn describe(self, job: &AlignedJob) -> Draft {
-        let Standstill { odd, waiting, .. } = self.0;
+        let ComparedPlaces { odd, waiting, .. } = self.0;
         let summary = if odd.contains(&waiting[0][0]) {
             format!("{} at different places", self.0.waiters(job))
         } else {

@@ -1,11 +1,12 @@
 //! Weights that should be equal on some ranks differ between them.
 
+use crate::diagnose::{Blame, Describe, Draft, causes};
+use crate::evidence::AlignedJob;
 use crate::evidence::chain::{self, Link, Updated};
-use crate::evidence::replicas::{self, Bond, Check, Drift};
-use crate::evidence::{AlignedJob, Blame, causes};
+use crate::evidence::replicas::{self, Check, Drift, ReplicaKind};
 use crate::model::{Event, MarkKind, Round, Site, TraceId, points};
 use crate::wording::phrases::listed;
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "replica-drift",
@@ -164,7 +165,7 @@ pub fn check(job: &AlignedJob) -> Option<ReplicaDrift<'_>> {
     };
     let blame = Some(&sides)
         .filter(|sides| sides.len() > 1)
-        .map(|sides| replicas::blame(sides))?;
+        .map(|sides| Blame::by_majority(sides))?;
     let causes = causes(job, &blame, seen_at, since, what)?;
     Some(ReplicaDrift {
         drift,
@@ -263,7 +264,7 @@ impl Describe for ReplicaDrift<'_> {
             Before::Unknown => (String::new(), &WEIGHTS),
         };
         details.extend(Some(why).filter(|why| !why.is_empty()));
-        if matches!(check.bond, Bond::ByHand(..)) {
+        if matches!(check.bond, ReplicaKind::ManuallyAveraged(..)) {
             let reason = "they began equal, and the job reduces all their gradients";
             details.push(format!("they count as replicas since {reason}"));
         }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use crate::diagnose::{Blame, Describe, Draft};
 use crate::evidence::chain::{self, Link, LinkKind};
-use crate::evidence::{AlignedJob, largest_first, replicas};
+use crate::evidence::{AlignedJob, largest_first};
 use crate::model::{Declaration, Line, TraceId};
 use crate::thresholds::{DIFFERING_DECLARATIONS, ROUNDING_ERROR};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "replicated-input",
@@ -114,7 +115,7 @@ impl Describe for ReplicatedInput<'_> {
             step: Some(self.first.step),
             details: vec![when.into()],
             causes: self.draw.into_iter().chain([place]).collect(),
-            ..Draft::warning(summary, remedy).blaming(job, &replicas::blame(&self.sides))
+            ..Draft::warning(summary, remedy).blaming(job, &Blame::by_majority(&self.sides))
         }
     }
 }

@@ -1,7 +1,8 @@
 //! The run holds several starts of the ranks.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "restarted",

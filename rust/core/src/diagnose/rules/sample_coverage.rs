@@ -2,12 +2,13 @@
 
 use std::mem::discriminant;
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::evidence::chain::{Link, LinkKind};
 use crate::evidence::samples::{JointPass, Tally, passes};
 use crate::model::{CallRef, Line, Purpose};
 use crate::wording::phrases::plural;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "sample-coverage",

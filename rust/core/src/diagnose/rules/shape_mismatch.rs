@@ -1,11 +1,12 @@
 //! Members passed tensors of different shapes.
 
+use crate::diagnose::symptoms::Symptom;
+use crate::diagnose::symptoms::failure::FailedRanks;
+use crate::diagnose::symptoms::mismatch::Disagreement;
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::model::{Coverage, Difference, Ending, TorchError, Unranked, torch_error};
-use crate::symptoms::Symptom;
-use crate::symptoms::failure::FailedRanks;
-use crate::symptoms::mismatch::Disagreement;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::model::{Difference, Ending, TorchError, Unranked, torch_error};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "shape-mismatch",
@@ -70,8 +71,8 @@ impl Describe for ShapeMismatch<'_> {
             Self::Seen(disagreement) => {
                 let what = format!("the shape of {}", disagreement.op(job));
                 let call = disagreement.calls.reference();
-                let is_unplaced = job.trace(call).coverage() == Coverage::FailedCalls
-                    && job.stack(call).is_empty();
+                let is_unplaced =
+                    job.trace(call).shows().only_failures && job.stack(call).is_empty();
                 let remedy = match job.call(call).is_transfer() {
                     true => &OF_A_TRANSFER,
                     false if is_unplaced => &FROM_A_LOG,

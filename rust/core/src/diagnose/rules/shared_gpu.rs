@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::evidence::{AlignedJob, Outcome, causes};
+use crate::diagnose::{Describe, Draft, causes};
+use crate::evidence::{AlignedJob, Outcome};
 use crate::model::{DeviceError, Ending, Gpu, TraceId};
 use crate::report::{Severity, Side};
 use crate::wording::phrases::{plural, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "shared-gpu",

@@ -5,16 +5,17 @@ use std::mem::take;
 
 use index_vec::IndexVec;
 
-use crate::evidence::causes;
+use crate::diagnose::shared::subject;
+use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::chain::{self, Link};
-use crate::evidence::{AlignedJob, Blame, Outcome, SharedHistory, largest_first};
+use crate::evidence::{AlignedJob, Outcome, SharedHistory, largest_first};
 use crate::model::{
     CallId, CallRef, Event, GroupId, InTrace, MarkId, MarkKind, Op, Point, Purpose, TraceId,
     total_elements,
 };
 use crate::thresholds::MODEL_PARTS_FOR_RESYNC;
-use crate::wording::phrases::{in_step, others, subject};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::phrases::{in_step, others};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "skipped-optimizer-step",

@@ -1,10 +1,11 @@
 //! What one rank sends in an all-to-all is not what its peer expects.
 
+use crate::diagnose::symptoms::Symptom;
+use crate::diagnose::symptoms::mismatch::Disagreement;
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::Difference;
-use crate::symptoms::Symptom;
-use crate::symptoms::mismatch::Disagreement;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "split-mismatch",

@@ -1,7 +1,8 @@
 //! The job paused for longer than `--stall-after`, and then went on.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "stall-ended",

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use crate::evidence::causes;
+use crate::diagnose::shared::subject;
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::chain::{self, Effect, Link, LinkKind};
 use crate::evidence::shift::{self, Arrival, Shift};
-use crate::evidence::{AlignedJob, Blame, SharedHistory, largest_first};
+use crate::evidence::{AlignedJob, SharedHistory, largest_first};
 use crate::model::{CallRef, Difference, Point};
-use crate::symptoms::{Kind, Symptom};
-use crate::wording::phrases::{in_step, location, plural, ranks, subject};
-use crate::wording::{Describe, Draft, Page, Remedy, calls, sides};
+use crate::wording::phrases::{in_step, location, plural, ranks};
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "step-shift",

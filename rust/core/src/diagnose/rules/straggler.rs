@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use index_vec::IndexVec;
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::evidence::chain::{Link, LinkKind};
 use crate::evidence::pace::{self, Pace, Phase, Share};
 use crate::model::{Frame, Line, TraceId};
 use crate::thresholds::{COST_OF_A_STRAGGLER, COST_OF_MOVING_SLOWNESS, SHARE_OF_A_SLOW_STEP};
 use crate::wording::phrases::{agreeing, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "straggler",

@@ -1,9 +1,10 @@
 //! There is nothing to compare.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::model::{CallView, Coverage};
+use crate::model::CallView;
 use crate::report::Severity;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "too-little-evidence",
@@ -29,31 +30,29 @@ pub enum TooLittleEvidence {
 }
 
 pub fn check(job: &AlignedJob) -> Option<TooLittleEvidence> {
-    let Some(coverage) = job.coverage() else {
+    if job.source().is_none() {
         return Some(TooLittleEvidence::NothingRecorded);
-    };
+    }
     let has_stacks = job.trace_ids().any(|trace| !job.stack(trace).is_empty());
-    match (
-        job.traces
-            .iter()
-            .filter(|trace| !trace.limits.holes)
-            .count(),
-        coverage,
-    ) {
-        (_, Coverage::FailedCalls) if job.facts.succeeded => None,
-        (_, Coverage::FailedCalls) if has_stacks => Some(TooLittleEvidence::OneStack),
-        (_, Coverage::FailedCalls) => Some(TooLittleEvidence::NoFailure),
-        (_, Coverage::Stacks) => None,
-        (0, _) => Some(TooLittleEvidence::NoWholeRank),
-        (1, _) => (job.world_size != Some(1)).then_some(TooLittleEvidence::OneWholeRank),
-        (_, Coverage::WholeLife) => job
+    let shows = job.shows();
+    match job
+        .traces
+        .iter()
+        .filter(|trace| !trace.limits.holes)
+        .count()
+    {
+        _ if shows.only_failures && job.facts.succeeded => None,
+        _ if shows.only_failures && has_stacks => Some(TooLittleEvidence::OneStack),
+        _ if shows.only_failures => Some(TooLittleEvidence::NoFailure),
+        _ if !shows.successful_calls => None,
+        0 => Some(TooLittleEvidence::NoWholeRank),
+        1 => (job.world_size != Some(1)).then_some(TooLittleEvidence::OneWholeRank),
+        _ if shows.whole_life => job
             .traces
             .iter()
             .all(|trace| trace.limits.cut)
             .then_some(TooLittleEvidence::NoEnding),
-        (_, Coverage::LatestCalls | Coverage::Window) => {
-            (!has_shared_calls(job)).then_some(TooLittleEvidence::NoSharedCall)
-        }
+        _ => (!has_shared_calls(job)).then_some(TooLittleEvidence::NoSharedCall),
     }
 }
 

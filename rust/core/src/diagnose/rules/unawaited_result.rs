@@ -1,10 +1,12 @@
 //! The result of an asynchronous collective was used with no wait before it.
 
+use crate::diagnose::{Describe, Draft, causes};
+use crate::evidence::AlignedJob;
 use crate::evidence::chain::{Link, LinkKind};
 use crate::evidence::unawaited::{EarlyUse, first_early_use};
-use crate::evidence::{AlignedJob, causes};
 use crate::model::{InTrace, TraceId};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::thresholds::RANKS_SEARCHED_FOR_A_SOURCE_FAULT;
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "unawaited-result",
@@ -27,9 +29,6 @@ const FIX: Remedy = Remedy {
     ",
 };
 
-/// The fault is in the source, so a few ranks show it as well as all.
-const MOST_RANKS_TRIED: usize = 8;
-
 pub struct UnawaitedResult {
     found: EarlyUse,
     traces: Vec<TraceId>,
@@ -37,7 +36,7 @@ pub struct UnawaitedResult {
 
 pub fn check(job: &AlignedJob) -> Option<UnawaitedResult> {
     job.world_size.filter(|&size| size > 1)?;
-    let tried = job.trace_ids().take(MOST_RANKS_TRIED);
+    let tried = job.trace_ids().take(RANKS_SEARCHED_FOR_A_SOURCE_FAULT);
     let all: Vec<EarlyUse> = tried
         .filter_map(|trace| first_early_use(job, trace))
         .collect();
@@ -78,7 +77,7 @@ mod tests {
     use crate::testing::Scenario;
 
     fn job(source: &'static str) -> Scenario {
-        Scenario::new(&["0>1 all_reduce 1>2 2>3 finished"; 2]).source(source)
+        Scenario::new(&["0>1 all_reduce(async) 1>2 2>3 finished"; 2]).source(source)
     }
 
     #[test]
@@ -87,6 +86,19 @@ mod tests {
             .finds(&PAGE)
             .at_line(1);
         job("all_reduce(p.grad, async_op=True)\npass\noptimizer.step()").finds(&PAGE);
+    }
+
+    #[test]
+    fn names_and_flags_hide_nothing() {
+        job("work = all_reduce(x, async_op=overlap)\nshow_result(x / 2)").finds(&PAGE);
+    }
+
+    #[test]
+    fn a_recorded_wait_clears_it() {
+        let source = "handles[0] = all_reduce(x, async_op=True)\nlibrary.drain()\ny = x / 2";
+        Scenario::new(&["0>1 all_reduce(async) 1>2 wait 2>3 finished"; 2])
+            .source(source)
+            .is_ok_without(&PAGE);
     }
 
     #[test]

@@ -1,10 +1,12 @@
 //! The ranks' calls differ, and the files cannot say whether they should.
 
 use crate::align::Wait;
+use crate::diagnose::shared::mismatch;
+use crate::diagnose::symptoms::mismatch::MismatchedCalls;
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
-use crate::symptoms::mismatch::MismatchedCalls;
-use crate::symptoms::{Kind, Symptom};
-use crate::wording::{Describe, Draft, Page, Remedy, mismatch, sides};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "unexplained-difference",

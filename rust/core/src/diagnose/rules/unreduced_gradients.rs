@@ -3,15 +3,16 @@
 
 use std::mem::take;
 
+use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::chain::{self, Link};
-use crate::evidence::{AlignedJob, Blame, SharedHistory, causes, replicas};
+use crate::evidence::{AlignedJob, SharedHistory, replicas};
 use crate::model::{
     CallRef, Event, EventLog, InTrace, Mark, MarkId, MarkKind, Op, Point, Purpose, Trace, TraceId,
     total_elements,
 };
 use crate::thresholds::{LARGEST_SCALAR, MODEL_PARTS_FOR_RESYNC};
 use crate::wording::phrases::{plural, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "unreduced-gradients",

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::chain::{Link, LinkKind};
 use crate::evidence::{AlignedJob, replicas};
-use crate::model::{Fingerprint, Holders, Op, Round, TraceId, sorted, total_elements};
+use crate::model::{Fingerprint, Holders, Op, Role, Round, TraceId, sorted, total_elements};
 use crate::thresholds::LARGEST_SCALAR;
 use crate::wording::phrases::listed;
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "unsynchronised-parameter",
@@ -70,7 +71,8 @@ pub fn check(job: &AlignedJob) -> Option<UnsynchronisedParameter<'_>> {
     let communicates = job.trace(trace).calls().any(|call| {
         let site = call.site();
         call.step > round.step
-            && !(site.is_by_wrapper() || site.is_in_module() && call.op() == Op::Broadcast)
+            && !(site.is_by_wrapper()
+                || site.is_within(Role::ModuleCall) && call.op() == Op::Broadcast)
             && total_elements(call.signature().payload()) > LARGEST_SCALAR
     });
     let is_added = first[0].2.holders != Holders::Unknown;

@@ -1,14 +1,15 @@
 //! The ranks that left a record wait for ones that did not. Those are suspects, and are never
 //! accused.
 
+use crate::diagnose::symptoms::places::{Case, ComparedPlaces};
+use crate::diagnose::symptoms::unseen::WaitsForUnseen;
+use crate::diagnose::symptoms::{Kind, Symptom};
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::{AlignedJob, Outcome};
-use crate::model::{CallRef, Coverage, Rank};
+use crate::model::{CallRef, Rank};
 use crate::report::Severity;
-use crate::symptoms::standstill::{Case, Standstill};
-use crate::symptoms::unseen::WaitsForUnseen;
-use crate::symptoms::{Kind, Symptom};
 use crate::wording::phrases::{agreeing, named, ranks};
-use crate::wording::{Describe, Draft, Page, Remedy, calls, sides};
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "waits-for-unseen",
@@ -49,20 +50,21 @@ const ELSEWHERE: Remedy = Remedy {
 
 pub enum UnseenRanks<'a> {
     ByCalls(&'a WaitsForUnseen<'a>),
-    ByPlaces(&'a Standstill),
+    ByPlaces(&'a ComparedPlaces),
 }
 
 pub fn check<'a>(_: &AlignedJob, symptom: &'a Symptom) -> Option<UnseenRanks<'a>> {
     match &symptom.kind {
         Kind::WaitsForUnseen(waiting) => Some(UnseenRanks::ByCalls(waiting)),
-        _ => symptom.standstill(Case::Unseen).map(UnseenRanks::ByPlaces),
+        _ => symptom
+            .compared_places(Case::Unseen)
+            .map(UnseenRanks::ByPlaces),
     }
 }
 
 impl Describe for UnseenRanks<'_> {
     fn describe(self, job: &AlignedJob) -> Draft {
-        let has_failed = job.outcomes.contains(&Outcome::LostPeers)
-            && job.coverage() == Some(Coverage::FailedCalls);
+        let has_failed = job.outcomes.contains(&Outcome::LostPeers) && job.shows().only_failures;
         match self {
             Self::ByCalls(waiting) if has_failed => from_a_log(job, waiting),
             Self::ByCalls(waiting @ WaitsForUnseen { wait, unseen }) => {
@@ -74,18 +76,15 @@ impl Describe for UnseenRanks<'_> {
                 );
                 waiting.complete(job, Draft::undecided(summary, &FIX))
             }
-            Self::ByPlaces(standstill) => {
-                let (waiters, call, unseen) = (
-                    standstill.waiters(job),
-                    standstill.call(job),
-                    &standstill.unseen,
-                );
+            Self::ByPlaces(places) => {
+                let (waiters, call, unseen) =
+                    (places.waiters(job), places.call(job), &places.unseen);
                 if has_failed {
                     return for_silent(
                         job,
                         unseen,
                         &format!("{waiters} in {call}"),
-                        |summary, remedy| standstill.draft(job, summary, remedy),
+                        |summary, remedy| places.draft(job, summary, remedy),
                     );
                 }
                 let summary = format!(
@@ -95,7 +94,7 @@ impl Describe for UnseenRanks<'_> {
                 Draft {
                     severity: Severity::Warning,
                     is_undecided: true,
-                    ..standstill.draft(job, summary, &FIX)
+                    ..places.draft(job, summary, &FIX)
                 }
             }
         }

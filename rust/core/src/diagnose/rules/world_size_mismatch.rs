@@ -1,10 +1,11 @@
 //! The job has another number of ranks than was asked for.
 
+use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::evidence::process_count::{Asked, ProcessCount, process_count};
 use crate::model::Setting;
 use crate::wording::phrases::{plural, setting};
-use crate::wording::{Describe, Draft, Page, Remedy};
+use crate::wording::{Page, Remedy};
 
 pub const PAGE: Page = Page {
     kind: "world-size-mismatch",

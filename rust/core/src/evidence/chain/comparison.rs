@@ -113,12 +113,39 @@ impl<'a> Comparison<'a> {
             .zip(call_before(starts[1]))
             .filter(|(now, then)| now != then);
         let earlier = earlier.and_then(|calls| comparison.anchor(calls.into()));
-        let anchors: Vec<_> = earlier
+        let turns = comparison.separate_turns(steps);
+        let is_in_turn = |anchor: &[Moment; 2]| {
+            turns.is_none_or(|turns| {
+                SIDES
+                    .iter()
+                    .all(|&side| turns[side].position < anchor[side].position)
+            })
+        };
+        let anchors: Vec<_> = turns
             .into_iter()
+            .chain(earlier.filter(is_in_turn))
             .chain([starts, [comparison.moment(0), starts[0]]])
             .collect();
         comparison.pair_along(&anchors);
         Some(comparison)
+    }
+
+    /// Where the turns began of the outermost loop that two steps are in different turns of.
+    fn separate_turns(&self, steps: Pair) -> Option<[Moment; 2]> {
+        let execution = self.executions[0];
+        let turns = steps.map(|step| {
+            let around = execution.outward(step).flat_map(|step| {
+                std::iter::successors(execution.turn_of(step), |&turn| execution.turn_of(turn))
+            });
+            around.collect::<Vec<_>>()
+        });
+        let (&now, &then) = turns[0]
+            .iter()
+            .rev()
+            .zip(turns[1].iter().rev())
+            .find(|(now, then)| now != then)?;
+        self.is_same_statement([now, then])
+            .then(|| [now, then].map(|turn| execution.at_start_of(turn)))
     }
 
     fn empty(job: &'a AlignedJob, points: [Point; 2]) -> Option<Self> {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 
-use super::comparison::{Comparison, Match, Pair, SIDES, Side, SplitId};
+use super::comparison::{Comparison, Match, Pair, SIDES, Side, Split, SplitId};
 use super::execution::{ROOT, StepId, ids};
 use crate::model::{CallId, CallRef, InTrace, State};
 use crate::syntax::Kind;
@@ -19,7 +19,7 @@ pub enum Fork {
     Within(Pair),
 }
 
-pub struct Parting {
+pub struct Divergence {
     pub fork: Fork,
     /// The calls that each side made on its own way.
     pub calls: [Vec<CallRef>; 2],
@@ -50,8 +50,8 @@ impl Comparison<'_> {
         }
     }
 
-    /// The first parting that bears on the calls in which the two sides stand.
-    pub fn parting(&self) -> Option<Parting> {
+    /// The first divergence that bears on the calls in which the two sides stand.
+    pub fn divergence(&self) -> Option<Divergence> {
         let standing: Vec<CallRef> = self
             .points
             .iter()
@@ -63,17 +63,19 @@ impl Comparison<'_> {
                 self.job.call(call).is_transfer(),
             )
         };
-        self.partings(|call| {
+        self.divergences(|call| {
             standing
                 .iter()
                 .any(|&other| channel(other) == channel(call))
         })
         .into_iter()
-        .find(|parting| !self.divides_roles(parting))
+        .find(|divergence| {
+            !self.divides_roles(divergence) && !self.was_so_in_healthy_steps(divergence)
+        })
     }
 
     /// Earliest first.
-    pub fn partings(&self, counts: impl Fn(CallRef) -> bool) -> Vec<Parting> {
+    pub fn divergences(&self, counts: impl Fn(CallRef) -> bool) -> Vec<Divergence> {
         let mut by_fork: IndexMap<Fork, [Vec<CallRef>; 2]> = IndexMap::new();
         for side in SIDES {
             for call in self.calls_since_anchor(side).filter(|&call| counts(call)) {
@@ -84,20 +86,23 @@ impl Comparison<'_> {
         }
         let all = by_fork
             .into_iter()
-            .map(|(fork, calls)| Parting { fork, calls });
+            .map(|(fork, calls)| Divergence { fork, calls });
         let mut timed: Vec<_> = all
-            .filter_map(|parting| Some((self.began_to_differ(&parting)?, parting)))
+            .filter_map(|divergence| Some((self.began_to_differ(&divergence)?, divergence)))
             .collect();
         // At one time, a function decides before its caller, and a statement before what follows
         // it.
-        timed.sort_by_key(|(time, parting)| {
+        timed.sort_by_key(|(time, divergence)| {
             (
                 *time,
-                Reverse(self.steps_of(parting.fork)[0]),
-                matches!(parting.fork, Fork::After(_)),
+                Reverse(self.steps_of(divergence.fork)[0]),
+                matches!(divergence.fork, Fork::After(_)),
             )
         });
-        timed.into_iter().map(|(_, parting)| parting).collect()
+        timed
+            .into_iter()
+            .map(|(_, divergence)| divergence)
+            .collect()
     }
 
     fn calls_since_anchor(&self, side: Side) -> impl Iterator<Item = CallRef> {
@@ -130,7 +135,7 @@ impl Comparison<'_> {
 
     /// How many steps the first side had begun. `None` if the sides' calls are alike, or one side
     /// just has not got as far.
-    fn began_to_differ(&self, Parting { fork, calls }: &Parting) -> Option<StepId> {
+    fn began_to_differ(&self, Divergence { fork, calls }: &Divergence) -> Option<StepId> {
         let op = |call: &CallRef| self.job.call(call.to_owned()).op();
         match *fork {
             Fork::After(split) => {
@@ -174,11 +179,44 @@ impl Comparison<'_> {
         Some(last_pair[0] + 1)
     }
 
+    /// Stages that warm up unequally part at the same loop in every step, and come together again.
+    fn was_so_in_healthy_steps(&self, divergence: &Divergence) -> bool {
+        let execution = self.executions[0];
+        let now = self.steps_of(divergence.fork)[0];
+        let is_earlier = |split: &&Split| {
+            split.at[0] < now
+                && split.met_again
+                && execution.is_at(split.at[0], &execution.place(now))
+        };
+        let mut calls = divergence.calls.iter().flatten();
+        calls.all(|&call| self.job.call(call).is_transfer())
+            && execution.statement(now).kind == Kind::Loop
+            && self.splits.iter().filter(is_earlier).count() >= REPEATS_FOR_A_BASELINE
+    }
+
+    /// The decision by which the second side left out the collective that the first stands in, and
+    /// from which it has gone on.
+    pub fn skip_of_collective(&self) -> Option<Divergence> {
+        let call = self.points[0].call()?;
+        let divergence = self.divergences(|own| own == call).into_iter().next()?;
+        let Fork::After(split) = divergence.fork else {
+            return None;
+        };
+        let (theirs, at) = (self.executions[1], self.splits[split].at[1]);
+        let has_returned = !theirs.activation(at).steps.contains(&self.until[1].running);
+        let has_left = theirs.outward(self.until[1].running).all(|step| {
+            !theirs.activation(step).steps.contains(&at)
+                || !theirs.statement(at).holds(theirs.steps[step].line)
+        });
+        let is_loop = theirs.statement(at).kind == Kind::Loop;
+        (has_returned || (has_left && !is_loop)).then_some(divergence)
+    }
+
     /// The stages of a pipeline always run different code, whose transfers are meant for each
     /// other.
-    fn divides_roles(&self, parting: &Parting) -> bool {
-        let own = self.calls_of_statement(parting).concat();
-        let pair = self.steps_of(parting.fork);
+    fn divides_roles(&self, divergence: &Divergence) -> bool {
+        let own = self.calls_of_statement(divergence).concat();
+        let pair = self.steps_of(divergence.fork);
         let never_varies = |side: Side| {
             let execution = self.executions[side];
             let next = |step| execution.after(step).map(|next| execution.steps[next].line);
@@ -209,7 +247,7 @@ impl Comparison<'_> {
         })
     }
 
-    fn calls_of_statement(&self, Parting { fork, calls }: &Parting) -> [Vec<CallRef>; 2] {
+    fn calls_of_statement(&self, Divergence { fork, calls }: &Divergence) -> [Vec<CallRef>; 2] {
         let Fork::After(split) = *fork else {
             return calls.clone();
         };
@@ -245,9 +283,9 @@ impl Comparison<'_> {
             .or((jumps && !is_loop).then_some(last))
     }
 
-    pub fn effect(&self, parting: &Parting) -> Effect {
-        let mut own = self.calls_of_statement(parting);
-        match parting.fork {
+    pub fn effect(&self, divergence: &Divergence) -> Effect {
+        let mut own = self.calls_of_statement(divergence);
+        match divergence.fork {
             Fork::Within(_) => {
                 let alike = self.count_alike(&own);
                 for calls in &mut own {
@@ -257,7 +295,7 @@ impl Comparison<'_> {
             // The calls are then those that one side jumped over.
             Fork::After(split) if own.iter().all(Vec::is_empty) => {
                 own = SIDES.map(|side| {
-                    parting.calls[side]
+                    divergence.calls[side]
                         .iter()
                         .copied()
                         .filter(|_| self.exit(split, side).is_none())

@@ -8,7 +8,7 @@ use super::execution::{ROOT, StepId, ids};
 use super::habits::goes_round;
 use super::variables::Start;
 use crate::model::{CallRef, InTrace, Op, Value};
-use crate::syntax::{Kind, Path, WriteKind};
+use crate::syntax::{Argument, Kind, Path, WriteKind};
 
 // These bound the search. Each variable that is followed costs a pass over both executions.
 const MOST_STEPS_SCANNED: usize = 40_000_000;
@@ -23,6 +23,8 @@ pub enum Carrier {
     Variable(String),
     /// The function that returned it.
     Result(String),
+    /// It is what a `with` around the call entered.
+    Context(String),
 }
 
 #[derive(Clone, Debug)]
@@ -153,11 +155,16 @@ impl<'c, 'a> DataWalk<'c, 'a> {
     /// Why a library that both sides called went different ways.
     pub fn behind_library(&mut self, pair: Pair) -> Trail {
         let handed_over = self.set_by_callbacks(pair);
-        if handed_over.is_empty() {
-            self.behind_statement(pair)
-        } else {
-            handed_over
+        if !handed_over.is_empty() {
+            return handed_over;
         }
+        let trail = self.behind_statement(pair);
+        if has_decision(&trail) {
+            return trail;
+        }
+        Some(self.behind_context(pair))
+            .filter(has_decision)
+            .unwrap_or(trail)
     }
 
     fn behind_statement(&mut self, pair: Pair) -> Trail {
@@ -220,8 +227,17 @@ impl<'c, 'a> DataWalk<'c, 'a> {
                         .reads
                         .contains(path)
             };
+            let execution = comparison.executions[side];
+            let may_only_read = |step: StepId, kind| {
+                kind == WriteKind::CallsMethod
+                    && !differs
+                    && !execution.statement(step).calls_mutator()
+                    && execution.callees(step, step + 1).next().is_none()
+            };
             writes[side].steps.retain(|&(step, kind)| {
-                !is_vague(kind) && (differs || Some(step) > was_shared[side])
+                !is_vague(kind)
+                    && !may_only_read(step, kind)
+                    && (differs || Some(step) > was_shared[side])
             });
         }
         let one_sided = SIDES.into_iter().flat_map(|side| {
@@ -242,7 +258,14 @@ impl<'c, 'a> DataWalk<'c, 'a> {
             if let Some(trail) = self.chosen(pair, &carrier, differs) {
                 return trail;
             }
-            let deeper = self.behind_statement(pair);
+            let mut deeper = self.behind_statement(pair);
+            if differs && !has_decision(&deeper) {
+                let returned = self.behind_returned_value(pair, path);
+                if !returned.is_empty() {
+                    return returned;
+                }
+                deeper = self.behind_only_input(pair).unwrap_or(deeper);
+            }
             let is_assigned = writes[0]
                 .steps
                 .iter()
@@ -259,9 +282,11 @@ impl<'c, 'a> DataWalk<'c, 'a> {
             written = written.or(differs.then_some(trail));
         }
         match writes[0].start {
-            Start::Passed(step) if was_shared[0].is_none() => Some(self.passed_to(step, path))
-                .filter(|trail| differs || has_decision(trail))
-                .unwrap_or_default(),
+            Start::Passed(step) if was_shared[0].is_none() => {
+                Some(self.passed_to(step, path, differs))
+                    .filter(|trail| differs || has_decision(trail))
+                    .unwrap_or_default()
+            }
             Start::NotRecorded
                 if differs && written.is_none() && comparison.executions[0].gap.is_some() =>
             {
@@ -269,6 +294,84 @@ impl<'c, 'a> DataWalk<'c, 'a> {
             }
             _ => written.unwrap_or_default(),
         }
+    }
+
+    /// A result that differs, of a statement that reads one variable and calls nothing.
+    fn behind_only_input(&mut self, pair: Pair) -> Option<Trail> {
+        let statement = self.comparison.executions[0].statement(pair[0]);
+        let is_pure = statement.invocations.is_empty()
+            && statement
+                .writes
+                .iter()
+                .all(|write| write.kind == WriteKind::Replaces);
+        match &statement.reads[..] {
+            [only] if is_pure && !self.comparison.is_own_rank(pair, only) => {
+                Some(self.follow(pair, only, true))
+            }
+            _ => None,
+        }
+    }
+
+    /// Where a function of the user's made the value that a step assigned to `path`.
+    fn behind_returned_value(&mut self, pair: Pair, path: &Path) -> Trail {
+        let execution = self.comparison.executions[0];
+        let assignment = execution.statement(pair[0]);
+        let source = || {
+            let first = execution.callees(pair[0], pair[0] + 1).last()?;
+            let last = execution
+                .onward(first)
+                .filter(|&step| execution.statement(step).returns)
+                .last()?;
+            let returned = execution.statement(last);
+            // Targets are listed from the last to the first.
+            let index = assignment
+                .writes
+                .iter()
+                .rev()
+                .position(|write| write.path == *path)?;
+            let is_plain = assignment.invocations.len() == 1
+                && returned.invocations.is_empty()
+                && returned.operands.is_empty();
+            (is_plain && returned.reads.len() == assignment.writes.len()).then_some((
+                self.comparison.pair_of(0, last)?,
+                returned.reads.get(index)?,
+            ))
+        };
+        source().map_or(Trail::new(), |(at, value)| self.follow(at, value, true))
+    }
+
+    /// A `with` around a call can change what a library does in it, as `no_sync` does.
+    fn behind_context(&mut self, pair: Pair) -> Trail {
+        let (comparison, execution) = (self.comparison, self.comparison.executions[0]);
+        let headers = execution
+            .outward(pair[0])
+            .flat_map(|step| execution.enclosing_withs(step));
+        for header in headers
+            .filter_map(|step| comparison.pair_of(0, step))
+            .collect::<Vec<_>>()
+        {
+            let trail = self.behind_statement(header);
+            if has_decision(&trail) {
+                return trail;
+            }
+            let statement = execution.statement(header[0]);
+            let written = statement
+                .reads
+                .iter()
+                .chain(&statement.receivers)
+                .filter_map(|path| {
+                    let &(step, _) = execution.writes(header[0], path).steps.first()?;
+                    Some((comparison.pair_of(0, step)?, path.to_string()))
+                });
+            let mut choices = [(header, "with".to_owned())].into_iter().chain(written);
+            let may_differ = |(at, _): &(Pair, String)| {
+                execution.statement(at[0]).chooses && !comparison.tested_alike(*at)
+            };
+            if let Some((at, name)) = choices.find(may_differ) {
+                return vec![Source::Chosen(at, Carrier::Context(name))];
+            }
+        }
+        Trail::new()
     }
 
     /// Whether a container was handed to a function between a write and a read of it.
@@ -324,7 +427,7 @@ impl<'c, 'a> DataWalk<'c, 'a> {
             .last()
     }
 
-    /// The latest split on one of whose ways one of some steps lies.
+    /// The last differing branch that contains any of `steps`.
     fn decided(
         &mut self,
         steps: impl Iterator<Item = (Side, StepId)>,
@@ -379,7 +482,7 @@ impl<'c, 'a> DataWalk<'c, 'a> {
             .any(|other| earlier(other.at[0]) && execution.is_at(other.at[0], &place))
     }
 
-    fn passed_to(&mut self, step: StepId, parameter: &Path) -> Trail {
+    fn passed_to(&mut self, step: StepId, parameter: &Path, differs: bool) -> Trail {
         let execution = self.comparison.executions[0];
         let Some(caller) = self
             .comparison
@@ -391,6 +494,14 @@ impl<'c, 'a> DataWalk<'c, 'a> {
             execution.invocation(step),
             execution.argument(step, &parameter.name),
         ) {
+            (
+                _,
+                Some(Argument {
+                    path: Some(path), ..
+                }),
+            ) if differs && !self.comparison.is_own_rank(caller, path) => {
+                self.follow(caller, path, true)
+            }
             (_, Some(argument)) => self.behind(caller, &argument.reads),
             _ => self.behind_statement(caller),
         }

@@ -137,6 +137,40 @@ impl Execution {
             .take_while(|&step| step != ROOT)
     }
 
+    /// The headers of the `with` blocks that a step is in, innermost first.
+    pub fn enclosing_withs(&self, step: StepId) -> Vec<StepId> {
+        let earlier = self
+            .onward(self.activation(step).steps.start)
+            .take_while(|&own| own < step);
+        let is_around = |&own: &StepId| {
+            let statement = self.statement(own);
+            statement.kind == Kind::With
+                && !self.steps[own].leaves_with
+                && statement.body_holds(self.steps[step].line)
+        };
+        let latest: std::collections::BTreeMap<u32, StepId> = earlier
+            .filter(is_around)
+            .map(|own| (self.steps[own].line, own))
+            .collect();
+        latest.into_values().rev().collect()
+    }
+
+    /// The header that began the turn of the innermost loop that a step is in.
+    pub fn turn_of(&self, step: StepId) -> Option<StepId> {
+        let own = self.steps[step].line;
+        let line = *self
+            .statement(step)
+            .loops
+            .iter()
+            .rfind(|&&line| line != own)?;
+        let earlier = self
+            .onward(self.activation(step).steps.start)
+            .take_while(|&other| other < step);
+        earlier
+            .filter(|&other| self.steps[other].line == line)
+            .last()
+    }
+
     /// The earlier steps at the same statement, latest first.
     pub fn earlier_runs(&self, step: StepId) -> impl Iterator<Item = StepId> {
         let (place, leaves_with) = (self.place(step), self.steps[step].leaves_with);

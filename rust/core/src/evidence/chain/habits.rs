@@ -3,13 +3,13 @@
 use rustc_hash::FxHashMap;
 
 use super::comparison::{Comparison, Side};
-use super::control::Parting;
+use super::control::Divergence;
 use super::execution::{Execution, ROOT, StepId, ids};
-use crate::evidence::SharedHistory;
 use crate::evidence::baseline::Baseline;
-use crate::model::{CallRef, EventLog, Job, Line, Point, sorted};
+use crate::evidence::{AlignedJob, SharedHistory};
+use crate::model::{CallRef, EventLog, InTrace, Job, Line, Point, TraceId, sorted};
 use crate::syntax::Kind;
-use crate::thresholds::REPEATS_FOR_A_BASELINE;
+use crate::thresholds::{PEERS_OF_A_NEW_WAY, REPEATS_FOR_A_BASELINE};
 
 const MOST_NEW_WAYS_TRIED: usize = 16;
 
@@ -87,12 +87,12 @@ fn in_loop(execution: &Execution, header: StepId) -> Baseline {
 pub struct Departure<'a> {
     /// With the time before.
     pub comparison: Comparison<'a>,
-    pub parting: Parting,
+    pub divergence: Divergence,
 }
 
 impl Departure<'_> {
     pub fn step(&self) -> StepId {
-        self.comparison.steps_of(self.parting.fork)[0]
+        self.comparison.steps_of(self.divergence.fork)[0]
     }
 
     pub fn place(&self) -> Line {
@@ -113,20 +113,110 @@ pub fn departure<'a>(history: &SharedHistory<'a>, point: Point) -> Option<Depart
     let span = recent.map_or(0, |call| history.position(call))..history.position(point);
     let execution = job.execution(point)?;
     let mut candidates = new_ways(execution, job.log(point)?);
+    candidates.extend(new_lengths(execution));
     candidates.retain(|[now, _]| span.contains(&execution.steps[*now].position));
+    candidates.sort_unstable();
     candidates
         .into_iter()
         .rev()
         .take(MOST_NEW_WAYS_TRIED)
+        .filter(|&[now, _]| !did_all_the_same(job, point, now))
         .find_map(|steps| {
             let comparison = Comparison::with_own_past(job, point, steps)?;
-            let first = comparison.partings(|_| true).into_iter().next();
-            let parting = first.filter(|parting| comparison.steps_of(parting.fork) == steps)?;
+            let first = comparison.divergences(|_| true).into_iter().next();
+            let divergence =
+                first.filter(|divergence| comparison.steps_of(divergence.fork) == steps)?;
             Some(Departure {
                 comparison,
-                parting,
+                divergence,
             })
         })
+}
+
+/// Whether other ranks came to the same run of this statement, and all did as this one did. What
+/// every rank does is no cause, however new it is.
+fn did_all_the_same(job: &AlignedJob, point: Point, step: StepId) -> bool {
+    let outcome = |trace: TraceId, place: &Line, count: usize| {
+        let (execution, log) = (job.execution(trace)?, job.log(trace)?);
+        let mut runs = ids(ROOT + 1..execution.end.next).filter(|&own| execution.is_at(own, place));
+        let own = runs.nth(count).filter(|_| execution.gap.is_none())?;
+        Some(way(execution, log, own))
+    };
+    let Some(execution) = job.execution(point) else {
+        return false;
+    };
+    let (own, place, count) = (
+        point.trace(),
+        execution.place(step),
+        execution.earlier_runs(step).count(),
+    );
+    let mut peers: Vec<TraceId> = job.trace_ids().filter(|&trace| trace != own).collect();
+    peers.sort_by_key(|peer| peer.index().abs_diff(own.index()));
+    let peers = peers.into_iter().take(PEERS_OF_A_NEW_WAY);
+    if execution.statement(step).kind == Kind::Loop {
+        // Stages may go round unequally often by design, so it is the change that is compared.
+        let run = |execution: &Execution, step| {
+            execution
+                .earlier_runs(step)
+                .filter(|&own| !goes_round(execution, own))
+                .count()
+        };
+        let change =
+            |execution: &Execution, step| (run(execution, step), goes_round(execution, step));
+        let has_changed_too = |peer| {
+            let theirs = job.execution(peer)?;
+            let mut changes = new_lengths(theirs)
+                .into_iter()
+                .filter(|&[now, _]| theirs.is_at(now, &place));
+            Some(changes.any(|[now, _]| change(theirs, now) == change(execution, step)))
+        };
+        let changed: Vec<bool> = peers.filter_map(has_changed_too).collect();
+        return !changed.is_empty() && !changed.contains(&false);
+    }
+    let ways: Vec<Way> = peers
+        .filter_map(|peer| outcome(peer, &place, count))
+        .collect();
+    !ways.is_empty()
+        && ways
+            .iter()
+            .all(|&theirs| Some(theirs) == outcome(own, &place, count))
+}
+
+/// Each header at which a loop ended earlier or went on longer than it always had, with the header
+/// of the same turn the time before.
+fn new_lengths(execution: &Execution) -> Vec<[StepId; 2]> {
+    #[derive(Default)]
+    struct Seen {
+        /// The headers of the last whole run, and how many runs in a row were as long.
+        last: Vec<StepId>,
+        repeats: usize,
+        varies: bool,
+        current: Vec<StepId>,
+    }
+    let mut seen: FxHashMap<(&str, u32), Seen> = FxHashMap::default();
+    let mut found = Vec::new();
+    let first = execution.gap.map_or(ROOT + 1, |gap| gap.next);
+    for step in
+        ids(first..execution.end.next).filter(|&step| execution.statement(step).kind == Kind::Loop)
+    {
+        let seen = seen
+            .entry((&execution.activation(step).file, execution.steps[step].line))
+            .or_default();
+        let (goes_on, turn) = (goes_round(execution, step), seen.current.len());
+        let has_ended = !goes_on && !execution.is_running(step, execution.end);
+        let was_last = turn + 1 == seen.last.len();
+        let is_new = if was_last { goes_on } else { has_ended };
+        if is_new && seen.repeats >= REPEATS_FOR_A_BASELINE && !seen.varies {
+            found.extend(seen.last.get(turn).map(|&before| [step, before]));
+        }
+        seen.current.push(step);
+        if has_ended {
+            seen.varies |= seen.repeats > 0 && !was_last;
+            seen.last = std::mem::take(&mut seen.current);
+            seen.repeats += 1;
+        }
+    }
+    found
 }
 
 fn is_repeat(job: &Job, earlier: CallRef, later: CallRef) -> bool {

@@ -24,7 +24,7 @@ mod walk;
 
 use comparison::{Comparison, Match, SIDES};
 pub use control::Effect;
-use control::{Fork, Parting};
+use control::{Divergence, Fork};
 pub use data::Carrier;
 pub use execution::{Execution, StepId, ids};
 pub use habits::{Departure, departure};
@@ -65,23 +65,23 @@ pub fn between(history: &SharedHistory, sides: [&[Point]; 2]) -> Chain {
     let Some(comparison) = Comparison::between(history, [*first, *second]) else {
         return Chain::default();
     };
-    let parting = comparison.parting();
+    let divergence = comparison.divergence();
     let mut walk = Walk::new(history, &comparison, sides);
-    walk.follow(parting.as_ref());
+    walk.follow(divergence.as_ref());
 
     let is_hook = walk
         .links
         .first()
         .is_some_and(|link| link.kind == LinkKind::Hook);
     let by_site = || sides.map(|side| baseline::by_site(history.job, side[0]));
-    let is_open = |parting: Parting| match parting.fork {
+    let is_open = |divergence: Divergence| match divergence.fork {
         Fork::After(split) => !comparison.splits[split].met_again,
         Fork::Within(_) => false,
     };
-    let may_divide_roles = parting.as_ref().is_some_and(|parting| {
+    let may_divide_roles = divergence.as_ref().is_some_and(|divergence| {
         let (execution, step) = (
             comparison.executions[0],
-            comparison.steps_of(parting.fork)[0],
+            comparison.steps_of(divergence.fork)[0],
         );
         let agreed = history.agreed.get(REPEATS_FOR_A_BASELINE - 1);
         let agreed = agreed.and_then(|&agreed| history.call(*first, agreed));
@@ -91,9 +91,32 @@ pub fn between(history: &SharedHistory, sides: [&[Point]; 2]) -> Chain {
     Chain {
         may_divide_roles,
         baselines: walk.baselines().or_else(|| is_hook.then(by_site)),
-        is_open: parting.is_some_and(is_open),
+        is_open: divergence.is_some_and(is_open),
         links: walk.links,
     }
+}
+
+/// Why `absent` went past the collective that `waiters` are in, if it did. The first of each stands
+/// for it, and the links are told from the side of `absent`, or else of `waiters`.
+pub fn of_skipped_collective(
+    history: &SharedHistory,
+    [waiters, absent]: [&[Point]; 2],
+    from_absent: bool,
+) -> Option<Vec<Link>> {
+    let skip = Comparison::between(history, [waiters[0], absent[0]])?.skip_of_collective()?;
+    let sides = if from_absent {
+        [absent, waiters]
+    } else {
+        [waiters, absent]
+    };
+    let comparison = Comparison::between(history, sides.map(|side| side[0]))?;
+    let divergence = comparison
+        .divergences(|call| skip.calls[0].contains(&call))
+        .into_iter()
+        .next()?;
+    let mut walk = Walk::new(history, &comparison, sides);
+    walk.follow(Some(&divergence));
+    Some(walk.links)
 }
 
 /// Why the first side has a mark, such as an optimizer step, that the second lacks.
@@ -123,24 +146,24 @@ pub fn of_departure(history: &SharedHistory, departure: &Departure, ranks: &[Poi
         let points = [own, Point::End(peer)];
         let history = SharedHistory::new(job, points);
         let comparison = Comparison::between(&history, points)?;
-        let mut partings = comparison.partings(|_| true).into_iter();
-        let parting =
-            partings.find(|parting| comparison.steps_of(parting.fork)[0] == departure.step())?;
+        let mut divergences = comparison.divergences(|_| true).into_iter();
+        let divergence = divergences
+            .find(|divergence| comparison.steps_of(divergence.fork)[0] == departure.step())?;
         let mut walk = Walk::new(&history, &comparison, [ranks, &points[1..]]);
-        walk.follow(Some(&parting));
+        walk.follow(Some(&divergence));
         // The peer may have another role, and make other calls than this rank would have.
         if let Some(first) = walk
             .links
             .first_mut()
             .filter(|first| first.effect.is_some())
         {
-            first.effect = Some(departure.comparison.effect(&departure.parting));
+            first.effect = Some(departure.comparison.effect(&departure.divergence));
         }
         Some(walk.links)
     });
     by_peer.unwrap_or_else(|| {
         let mut walk = Walk::new(history, &departure.comparison, [ranks, ranks]);
-        walk.follow(Some(&departure.parting));
+        walk.follow(Some(&departure.divergence));
         walk.links
     })
 }

@@ -25,7 +25,7 @@ fn a_branch_whose_ways_meet_again_is_passed_over() {
         "0>1 1>3 3>4 all_reduce blocked",
         "0>1 1>2 2>3 3>5 barrier blocked",
     );
-    let text = "rank 2 found this false, and ranks 0-1 found this true";
+    let text = "the condition was false on rank 2, and true on ranks 0-1";
     assert_eq!(found, [(3, text.into())]);
 }
 

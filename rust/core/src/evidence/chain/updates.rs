@@ -9,7 +9,7 @@ use super::execution::{Execution, ROOT, StepId, ids};
 use super::link::{Link, LinkKind};
 use super::walk::Walk;
 use crate::evidence::{AlignedJob, SharedHistory};
-use crate::model::{InTrace, Line, MarkId, Op, Point, TraceId};
+use crate::model::{InTrace, Line, MarkId, Op, Point, Role, TraceId};
 use crate::syntax::{Field, Path, Statement, Write};
 
 const MOST_WRITES_FOLLOWED: usize = 64;
@@ -146,7 +146,7 @@ fn since_broadcast(
     };
     let mut sent = job.trace(trace).calls().filter(|call| {
         call.op() == Op::Broadcast
-            && !call.site().is_in_module()
+            && !call.site().is_within(Role::ModuleCall)
             && log.position(call.id) < window.end
     });
     sent.next_back().map_or(0, |call| log.position(call.id))..window.end

@@ -1,7 +1,7 @@
 //! Turns the decisions that a comparison shows into links, nearest to the symptom first.
 
 use super::comparison::{Comparison, Match, Pair, SIDES, Side, SplitId};
-use super::control::{Fork, Parting};
+use super::control::{Divergence, Fork};
 use super::data::{DataWalk, Source};
 use super::exceptions::Thrown;
 use super::execution::{ROOT, StepId, ids};
@@ -44,8 +44,8 @@ impl<'w, 'a> Walk<'w, 'a> {
         Some(SIDES.map(|side| self.comparison.baseline(side, pair[side])))
     }
 
-    /// Follows the sides' parting, or else what their common statement reads.
-    pub fn follow(&mut self, parting: Option<&Parting>) {
+    /// Follows the sides' divergence, or else what their common statement reads.
+    pub fn follow(&mut self, divergence: Option<&Divergence>) {
         let comparison = self.comparison;
         let held_up = SIDES.into_iter().find_map(|side| {
             let step = comparison.executions[side]
@@ -56,19 +56,22 @@ impl<'w, 'a> Walk<'w, 'a> {
                     .filter(|thrown| thrown.clean_up.is_some())?,
             ))
         });
-        match (held_up, parting) {
+        match (held_up, divergence) {
             (Some((side, thrown)), _) => self.exception(side, &thrown),
-            (None, Some(parting)) => match parting.fork {
-                Fork::After(split) => self.after(split, parting),
+            (None, Some(divergence)) => match divergence.fork {
+                Fork::After(split) => self.after(split, divergence),
                 Fork::Within(pair) => match self.raised_on_one_side(pair) {
                     Some(side) => self.jumped(side, pair[side]),
-                    None => self.within(pair, parting),
+                    None => self.within(pair, divergence),
                 },
             },
             (None, None) => self.at_one_call(),
         }
-        if let (Some(first), Some(parting)) = (self.links.first_mut(), parting) {
-            first.effect = first.carrier.is_none().then(|| comparison.effect(parting));
+        if let (Some(first), Some(divergence)) = (self.links.first_mut(), divergence) {
+            first.effect = first
+                .carrier
+                .is_none()
+                .then(|| comparison.effect(divergence));
         }
     }
 
@@ -113,10 +116,10 @@ impl<'w, 'a> Walk<'w, 'a> {
         }
     }
 
-    fn after(&mut self, split: SplitId, parting: &Parting) {
+    fn after(&mut self, split: SplitId, divergence: &Divergence) {
         let comparison = self.comparison;
         let made_call_first = |side: Side, exit: StepId| {
-            parting.calls[side]
+            divergence.calls[side]
                 .first()
                 .is_some_and(|call| comparison.executions[side].maker(call.call) <= exit)
         };
@@ -230,9 +233,12 @@ impl<'w, 'a> Walk<'w, 'a> {
     }
 
     /// Both sides ran the same statement, and only one made the call.
-    fn within(&mut self, pair: Pair, parting: &Parting) {
-        let (comparison, alike) = (self.comparison, self.comparison.count_alike(&parting.calls));
-        let calls = SIDES.map(|side| parting.calls[side].get(alike).copied());
+    fn within(&mut self, pair: Pair, divergence: &Divergence) {
+        let (comparison, alike) = (
+            self.comparison,
+            self.comparison.count_alike(&divergence.calls),
+        );
+        let calls = SIDES.map(|side| divergence.calls[side].get(alike).copied());
         let in_line = comparison.executions[0]
             .statement(pair[0])
             .in_line

@@ -81,6 +81,10 @@ pub enum Fact {
         pid: u32,
         signal: i32,
     },
+    /// The program that started this rank caught its failure, and ended with no error of its own.
+    FailureCaught {
+        pid: u32,
+    },
     Memory {
         resident_bytes: u64,
     },

@@ -7,8 +7,8 @@ use index_vec::IndexVec;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{
-    Call, CallId, GroupView, LocalGroupId, Op, Signature, SignatureId, Site, SiteId, State, Trace,
-    known,
+    Call, CallId, GroupView, LocalGroupId, Op, Role, Signature, SignatureId, Site, SiteId, State,
+    Trace, known,
 };
 use crate::read::tree::Arena;
 use crate::read::{Depth, flight};
@@ -172,7 +172,7 @@ fn entry_lasts_as_long_as_transfer(signature: &Signature, site: &Site) -> bool {
     let is_batched = || {
         site.stack
             .iter()
-            .any(|frame| &*frame.function == "batch_isend_irecv")
+            .any(|frame| frame.is(Role::BatchOfTransfers))
     };
     signature.backend == "nccl" || (signature.backend == "nccl2" && !is_batched())
 }

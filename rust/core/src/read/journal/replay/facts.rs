@@ -94,6 +94,7 @@ impl Replay {
                 self.launch().interrupted_at.get_or_insert(time);
                 self.launch().signalled_at = Some(time);
             }
+            Fact::FailureCaught { pid } => self.launch().caught_pids.push(pid),
             Fact::Survived => self.launch().interrupted_at = None,
             Fact::JobEnded { status } => self.launch().job_status = Some(status),
             Fact::Unknown => {}

@@ -1,7 +1,8 @@
 //! The lines that a finding shows: its chain, and then the places where the ranks stand.
 
-use super::chain::{self, Action, Chain, Link, LinkKind, Way};
-use super::{AlignedJob, Blame, SharedHistory};
+use crate::diagnose::Blame;
+use crate::evidence::chain::{self, Action, Chain, Link, LinkKind, Way};
+use crate::evidence::{AlignedJob, SharedHistory};
 use crate::model::{
     CallRef, Event, Frame, InTrace, LoopKey, OUTSIDE, Point, TraceId, points, traces,
 };

@@ -1,10 +1,11 @@
 //! A finding as its rule words it. The diagnosis then adds its kind, and the ranks that it held up.
 
-use super::{Remedy, calls};
+use crate::diagnose::Blame;
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame};
+use crate::evidence::{AlignedJob, replicas};
 use crate::model::{CallRef, InTrace, Rank, TraceId};
 use crate::report::{BackwardDifference, Collective, Severity, Side};
+use crate::wording::{Remedy, calls};
 
 /// The data that a rule returns.
 pub trait Describe {
@@ -108,5 +109,16 @@ impl Draft {
             step: job.step(call),
             ..self
         }
+    }
+
+    /// A fault that would make replicas part is an error once they are seen to have.
+    pub fn error_if_replicas_parted(mut self, job: &AlignedJob) -> Self {
+        if self
+            .step
+            .is_some_and(|step| replicas::drifted_after(job, step))
+        {
+            self.severity = Severity::Error;
+        }
+        self
     }
 }

@@ -18,7 +18,7 @@ use crate::thresholds::LONGEST_DELIBERATE_SLEEP_SECONDS;
 const MOST_VALUES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum RankState {
     /// It waits for other ranks, or did until it gave up. `Op::Other` is a call that has no name.
     Waits(Op),
     /// Unfinished work on its GPU holds it up, which may be a collective.
@@ -26,32 +26,32 @@ pub enum Standing {
     /// It spins at one line, as a rank does that waits for a collective on its GPU.
     MayWait,
     /// It stands still, and not in a collective.
-    Outside,
+    BlockedOutsideCollective,
     Working,
     Unknown,
 }
 
 impl AlignedJob {
-    pub fn standing(&self, id: TraceId) -> Standing {
+    pub fn rank_state(&self, id: TraceId) -> RankState {
         let (trace, stack) = (self.trace(id), self.stack(id));
         let in_call = waits_for_ranks(stack);
         if self.outcome(id) == Outcome::LostPeers {
             let timed_out_in = trace.calls().next().map(crate::model::CallView::op);
-            return Standing::Waits(timed_out_in.or(in_call).unwrap_or(Op::Other));
+            return RankState::Waits(timed_out_in.or(in_call).unwrap_or(Op::Other));
         }
         match (&trace.watch, in_call) {
-            _ if trace.ending.is_some() || stack.is_empty() => Standing::Unknown,
+            _ if trace.ending.is_some() || stack.is_empty() => RankState::Unknown,
             (_, None) if self.waits_for_device(id) && !is_in_backward(stack) => {
-                Standing::WaitsForDevice
+                RankState::WaitsForDevice
             }
             (Some(watch), _) => self.as_watched(stack, watch),
-            (None, Some(op)) => Standing::Waits(op),
-            (None, None) if is_loading_data(stack) => Standing::Outside,
-            (None, None) => Standing::MayWait,
+            (None, Some(op)) => RankState::Waits(op),
+            (None, None) if is_loading_data(stack) => RankState::BlockedOutsideCollective,
+            (None, None) => RankState::MayWait,
         }
     }
 
-    fn as_watched(&self, stack: &[Frame], watch: &Watch) -> Standing {
+    fn as_watched(&self, stack: &[Frame], watch: &Watch) -> RankState {
         let code = Some(&stack[0])
             .filter(|frame| frame.user)
             .and_then(|frame| self.code_at(frame));
@@ -62,19 +62,19 @@ impl AlignedJob {
         // Only torch's own objects have a `wait` with no Python frame.
         let waits_for_work = code.is_some_and(|code| code.contains(".wait()"));
         match watch.movement {
-            _ if watch.is_frozen => Standing::Outside,
-            Movement::Moving => Standing::Working,
-            Movement::Circling => Standing::Outside,
+            _ if watch.is_frozen => RankState::BlockedOutsideCollective,
+            Movement::Moving => RankState::Working,
+            Movement::Circling => RankState::BlockedOutsideCollective,
             Movement::Still => match waits_for_ranks(stack) {
-                Some(op) => Standing::Waits(op),
+                Some(op) => RankState::Waits(op),
                 None if waits_for_work || (is_in_torch(stack) && !computes) => {
-                    Standing::Waits(Op::Other)
+                    RankState::Waits(Op::Other)
                 }
                 None if watch.uses_nccl && watch.is_running && !is_loading_data(stack) => {
-                    Standing::MayWait
+                    RankState::MayWait
                 }
-                None if sleeps_on || (computes && !stack[0].user) => Standing::Working,
-                None => Standing::Outside,
+                None if sleeps_on || (computes && !stack[0].user) => RankState::Working,
+                None => RankState::BlockedOutsideCollective,
             },
         }
     }
@@ -86,7 +86,7 @@ impl AlignedJob {
     /// Whether `tracediff attach` saw it get no further for as long as it watched.
     pub fn was_seen_still(&self, id: TraceId) -> bool {
         self.trace(id).watch.as_ref().is_some_and(|watch| {
-            self.standing(id) != Standing::Working
+            self.rank_state(id) != RankState::Working
                 && self
                     .log(id)
                     .is_none_or(|log| log.last_progress < watch.began)

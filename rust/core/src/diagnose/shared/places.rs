@@ -1,18 +1,19 @@
 //! What the findings from stacks and from unnumbered timeouts have in common.
 
-use super::phrases::{agreeing, named, ranks};
-use super::{Draft, Remedy, calls, sides, values};
-use crate::evidence::standing::{self, Standing};
-use crate::evidence::{AlignedJob, Outcome, causes};
+use crate::diagnose::symptoms::places::{Case, ComparedPlaces};
+use crate::diagnose::{Draft, causes};
+use crate::evidence::rank_state::{self, RankState};
+use crate::evidence::{AlignedJob, Outcome};
 use crate::model::{CallId, CallRef, Ending, Op, TraceId, is_in_backward};
-use crate::symptoms::standstill::{Case, Standstill};
+use crate::wording::phrases::{agreeing, named, ranks};
+use crate::wording::{Remedy, calls, sides, values};
 
-impl Standstill {
+impl ComparedPlaces {
     /// `the barrier`, or `a collective` where it has no name.
     pub fn call(&self, job: &AlignedJob) -> String {
-        match self.waiting.first().map(|side| job.standing(side[0])) {
-            Some(Standing::Waits(op)) if op != Op::Other => op.name().into(),
-            Some(Standing::WaitsForDevice) => "a call that needs the GPU".into(),
+        match self.waiting.first().map(|side| job.rank_state(side[0])) {
+            Some(RankState::Waits(op)) if op != Op::Other => op.name().into(),
+            Some(RankState::WaitsForDevice) => "a call that needs the GPU".into(),
             _ => "a collective".into(),
         }
     }
@@ -57,7 +58,7 @@ impl Standstill {
         );
         let compared = crate::model::sorted([&waiters[..], &idle].concat());
         let apart =
-            standing::values_apart(job, &compared, if has_two_sides { &self.odd } else { &[] });
+            rank_state::values_apart(job, &compared, if has_two_sides { &self.odd } else { &[] });
         let mut details = values::differing(job, &apart);
         details.extend(watched(job, &compared));
         Draft {
@@ -81,38 +82,40 @@ impl Standstill {
             _ => Some([&self.odd[..], rest]),
         };
         let [odd, rest] = two.unwrap_or([&self.odd, rest]);
-        let branches = two.map_or(Vec::new(), |two| standing::branches_apart(job, two));
+        let branches = two.map_or(Vec::new(), |two| rank_state::branches_apart(job, two));
         let mut stop = causes::of_innermost(job, odd);
         stop.retain(|_| self.case == Case::Outside);
-        let places = [
+        let lines = [
             causes::of_innermost(job, odd),
             causes::of_innermost(job, rest),
             causes::on_stack(job, odd),
         ];
-        [stop, branches, places.concat(), causes::on_stack(job, rest)].concat()
+        [stop, branches, lines.concat(), causes::on_stack(job, rest)].concat()
     }
 }
 
 fn place(job: &AlignedJob, id: TraceId) -> String {
     let trace = job.trace(id);
-    let call = match job.standing(id) {
-        Standing::Waits(_) if trace.calls().len() > 0 => {
+    let call = match job.rank_state(id) {
+        RankState::Waits(_) if trace.calls().len() > 0 => {
             calls::text(job, CallRef::new(id, CallId::new(0)))
         }
-        Standing::Waits(Op::Other) if is_in_backward(job.stack(id)) => "backward".into(),
-        Standing::Waits(Op::Other) => "a collective".into(),
-        Standing::Waits(op) => op.name().into(),
-        Standing::WaitsForDevice => return "waits for its GPU".into(),
-        Standing::MayWait => {
+        RankState::Waits(Op::Other) if is_in_backward(job.stack(id)) => "backward".into(),
+        RankState::Waits(Op::Other) => "a collective".into(),
+        RankState::Waits(op) => op.name().into(),
+        RankState::WaitsForDevice => return "waits for its GPU".into(),
+        RankState::MayWait => {
             return format!(
                 "{}, perhaps waiting for its GPU",
                 sides::whereabouts(job, id)
             );
         }
-        Standing::Outside | Standing::Working => return sides::whereabouts(job, id),
-        Standing::Unknown if trace.ending.is_none() => return "did not come".into(),
-        Standing::Unknown if job.outcome(id) == Outcome::Finished => return "exited".into(),
-        Standing::Unknown => return sides::ending(job, id),
+        RankState::BlockedOutsideCollective | RankState::Working => {
+            return sides::whereabouts(job, id);
+        }
+        RankState::Unknown if trace.ending.is_none() => return "did not come".into(),
+        RankState::Unknown if job.outcome(id) == Outcome::Finished => return "exited".into(),
+        RankState::Unknown => return sides::ending(job, id),
     };
     match &trace.ending {
         None => format!("in {call}"),

@@ -3,12 +3,11 @@
 
 use super::absence::first_wait;
 use super::{AccountedFor, Kind, Symptom};
-use crate::evidence::causes;
-use crate::evidence::chain;
+use crate::diagnose::{Blame, causes};
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame, Outcome, SharedHistory};
+use crate::evidence::{AlignedJob, Outcome, SharedHistory, chain};
 use crate::model::{
-    CallRef, Coverage, Ending, InTrace, Point, Signature, TorchError, TraceId, points, torch_error,
+    CallRef, Ending, InTrace, Point, Signature, TorchError, TraceId, points, torch_error,
 };
 
 pub struct Failure {
@@ -71,7 +70,7 @@ pub fn find<'a>(job: &'a AlignedJob, accounted_for: &AccountedFor) -> Option<Sym
         .filter(|&trace| {
             !job.has_stalled(trace)
                 || job.outcome(trace).is_gone()
-                || job.trace(trace).coverage() == Coverage::FailedCalls
+                || job.trace(trace).shows().only_failures
         })
         .collect();
     Some(Symptom {

@@ -2,15 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use super::control_flow::{
-    ADDED_CALL, CALL_OF_ONE_ROLE, CAUGHT_EXCEPTION, CLEAN_UP, EARLIER_DECISION, FUNCTION_NOT_RUN,
-    HANDLED_BY_A_LIBRARY, HOOK, IN_A_LIBRARY, LONE_DECISION, OTHER_CALLS, SKIPPED_CALL,
-    SKIPPED_IN_A_SUBGROUP, SKIPPED_TRANSFER, THREADS, UNEQUAL_KEYS, UNEQUAL_LOOP, WITHIN_A_LINE,
-};
-use super::{Draft, Remedy};
+use crate::diagnose::Draft;
 use crate::evidence::chain::{Action, Effect, Link, LinkKind, Way};
 use crate::evidence::{AlignedJob, Outcome};
 use crate::model::{CallRef, CallView, TraceId};
+use crate::wording::Remedy;
+use crate::wording::control_flow::{
+    ADDED_CALL, CALL_OF_ONE_ROLE, CAUGHT_EXCEPTION, CLEAN_UP, EARLIER_DECISION, FUNCTION_NOT_RUN,
+    HANDLED_BY_A_LIBRARY, HOOK, IN_A_LIBRARY, LONE_DECISION, OTHER_CALLS, SKIPPED_CALL,
+    SKIPPED_IN_A_SUBGROUP, SKIPPED_TRANSFER, THREADS, UNEQUAL_KEYS, UNEQUAL_LOOP,
+    UNEQUAL_MICRO_BATCHES, WITHIN_A_LINE,
+};
 
 impl Draft {
     /// Keeps the rule's own help where the chain shows no decision.
@@ -91,6 +93,10 @@ fn for_loop(job: &AlignedJob, link: &Link) -> &'static Remedy {
     };
     if matches!(&link.ways[..], [one, other, ..] if !keys(one).is_disjoint(&keys(other))) {
         &UNEQUAL_KEYS
+    } else if matches!(link.effect, Some(Effect::Skipped(call) | Effect::Added(call)) if job.call(call).is_transfer())
+    {
+        // Stages may go round unequally often by design, so an equal count is no cure.
+        &UNEQUAL_MICRO_BATCHES
     } else {
         &UNEQUAL_LOOP
     }

@@ -5,10 +5,11 @@ use std::cmp::{Ordering, Reverse};
 
 use super::{AccountedFor, Kind, Symptom};
 use crate::align::Wait;
+use crate::diagnose::{Blame, causes};
 use crate::evidence::baseline::{Baseline, by_previous_call};
 use crate::evidence::chain::{self, Link, LinkKind};
-use crate::evidence::{AlignedJob, Blame, Outcome, SharedHistory, causes, timeouts};
-use crate::model::{CallRef, Coverage, Ending, GroupId, Op, Point, TraceId, points};
+use crate::evidence::{AlignedJob, Outcome, SharedHistory, timeouts};
+use crate::model::{CallRef, Ending, GroupId, Op, Point, TraceId, points};
 
 pub struct Absence<'a> {
     /// Never empty.
@@ -267,5 +268,5 @@ fn weigh_idleness<'a>(job: &AlignedJob, absence: Absence<'a>) -> Idle<'a> {
 fn may_wait_unseen(job: &AlignedJob, id: TraceId) -> bool {
     let may_have_other_groups = job.alignment.groups.len() > 1 || !job.missing_ranks().is_empty();
     job.trace(id).limits.blind_spots
-        && (job.trace(id).coverage() != Coverage::FailedCalls || may_have_other_groups)
+        && (!job.trace(id).shows().only_failures || may_have_other_groups)
 }

@@ -4,11 +4,11 @@
 use indexmap::IndexMap;
 
 use super::{AccountedFor, Kind, Symptom};
-use crate::evidence::standing::Standing;
+use crate::evidence::rank_state::RankState;
 use crate::evidence::{AlignedJob, Outcome, SharedHistory, largest_first};
-use crate::model::{Coverage, Frame, Op, Rank, TraceId, Witness, is_loading_data, sorted};
+use crate::model::{Frame, Op, Rank, TraceId, Witness, is_loading_data, sorted};
 
-pub struct Standstill {
+pub struct ComparedPlaces {
     pub case: Case,
     /// The ranks that wait, by their place. The largest side comes first.
     pub waiting: Vec<Vec<TraceId>>,
@@ -32,9 +32,9 @@ pub enum Case {
 }
 
 impl Symptom<'_> {
-    pub fn standstill(&self, case: Case) -> Option<&Standstill> {
+    pub fn compared_places(&self, case: Case) -> Option<&ComparedPlaces> {
         match &self.kind {
-            Kind::Standstill(standstill) if standstill.case == case => Some(standstill),
+            Kind::ComparedPlaces(places) if places.case == case => Some(places),
             _ => None,
         }
     }
@@ -43,7 +43,7 @@ impl Symptom<'_> {
 pub fn named_absent<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom<'a>> {
     let odd = those(job, |trace| job.trace(trace).missed_by.is_some());
     let witness = job.trace(odd.first()?).missed_by?;
-    let is_working = |&trace: &TraceId| job.standing(trace) == Standing::Working;
+    let is_working = |&trace: &TraceId| job.rank_state(trace) == RankState::Working;
     // A recorded wait says more than NCCL's counts do.
     let is_recorded = job.log(odd[0]).is_some() && !job.waits.all.is_empty();
     if job.facts.succeeded || is_recorded || odd.iter().any(is_working) {
@@ -54,41 +54,41 @@ pub fn named_absent<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom
         side.retain(|trace| odd.binary_search(trace).is_err());
     }
     waiting.retain(|side| !side.is_empty());
-    let standstill = Standstill {
+    let places = ComparedPlaces {
         case: Case::Named(witness),
         is_sure: witness != Witness::Ncclras || odd.iter().all(|&trace| lags_by_itself(job, trace)),
         waiting,
         odd,
         unseen: Vec::new(),
     };
-    Some(symptom(job, standstill))
+    Some(symptom(job, places))
 }
 
 /// Ranks that run are often a call apart, so it must have stood still. And it must not be held up
 /// itself, in a transfer or a graph, which NCCL does not count.
 fn lags_by_itself(job: &AlignedJob, trace: TraceId) -> bool {
-    let is_held_up = match job.standing(trace) {
-        Standing::Waits(op) => op.is_transfer(),
-        standing => standing == Standing::WaitsForDevice,
+    let is_held_up = match job.rank_state(trace) {
+        RankState::Waits(op) => op.is_transfer(),
+        state => state == RankState::WaitsForDevice,
     };
     let has_stalled = job.log(trace).is_some() && job.has_stalled(trace);
     (has_stalled || job.was_seen_still(trace)) && !is_held_up
 }
 
 pub fn find<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom<'a>> {
-    let standing = |wanted: Standing| those(job, |trace| job.standing(trace) == wanted);
-    let (waiting, outside) = (sides(job), standing(Standing::Outside));
+    let state = |wanted: RankState| those(job, |trace| job.rank_state(trace) == wanted);
+    let (waiting, outside) = (sides(job), state(RankState::BlockedOutsideCollective));
     let has_given_up = job.outcomes.contains(&Outcome::LostPeers);
     let was_ended =
         job.facts.cancelled.is_some() && !job.trace_ids().any(|trace| job.timed_out(trace));
     let is_recorded = job.trace_ids().any(|trace| job.log(trace).is_some());
-    let has_only_places = job.coverage() == Some(Coverage::FailedCalls)
-        || job.traces.iter().any(|trace| trace.watch.is_some());
+    let has_only_places =
+        job.shows().only_failures || job.traces.iter().any(|trace| trace.watch.is_some());
     // Ranks that all spin at one line may just as well be computing.
     let may_compute =
-        waiting.len() == 1 && outside.is_empty() && waiting[0] == standing(Standing::MayWait);
+        waiting.len() == 1 && outside.is_empty() && waiting[0] == state(RankState::MayWait);
     let is_one_stack = job.traces.len() == 1 && !has_given_up && job.traces.raw[0].watch.is_none();
-    if waiting.is_empty() || !standing(Standing::Working).is_empty() {
+    if waiting.is_empty() || !state(RankState::Working).is_empty() {
         return None;
     }
     if is_recorded
@@ -101,7 +101,7 @@ pub fn find<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom<'a>> {
         return None;
     }
     let gone: Vec<TraceId> = job.traces_with(Outcome::Finished).collect();
-    let silent = standing(Standing::Unknown)
+    let silent = state(RankState::Unknown)
         .into_iter()
         .filter(|&trace| job.outcome(trace) != Outcome::Finished);
     let unseen = sorted(
@@ -111,7 +111,7 @@ pub fn find<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom<'a>> {
     );
     let waiters: usize = waiting.iter().map(Vec::len).sum();
     let (case, is_sure, odd) = if !gone.is_empty() {
-        let is_joining = job.standing(waiting[0][0]) == Standing::Waits(Op::Init);
+        let is_joining = job.rank_state(waiting[0][0]) == RankState::Waits(Op::Init);
         if gone.len() < waiters || is_joining {
             (Case::Gone, true, gone)
         } else {
@@ -138,7 +138,7 @@ pub fn find<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom<'a>> {
     };
     Some(symptom(
         job,
-        Standstill {
+        ComparedPlaces {
             case,
             waiting,
             odd,
@@ -148,10 +148,10 @@ pub fn find<'a>(job: &'a AlignedJob, _: &AccountedFor) -> Option<Symptom<'a>> {
     ))
 }
 
-fn symptom(job: &AlignedJob, standstill: Standstill) -> Symptom<'_> {
+fn symptom(job: &AlignedJob, places: ComparedPlaces) -> Symptom<'_> {
     let all: Vec<TraceId> = job.trace_ids().collect();
     Symptom::new(
-        Kind::Standstill(standstill),
+        Kind::ComparedPlaces(places),
         SharedHistory::new(job, &all),
         all,
     )
@@ -164,9 +164,9 @@ fn those(job: &AlignedJob, is_one: impl Fn(TraceId) -> bool) -> Vec<TraceId> {
 fn sides(job: &AlignedJob) -> Vec<Vec<TraceId>> {
     let mut sides: IndexMap<_, Vec<TraceId>> = IndexMap::new();
     for trace in job.trace_ids() {
-        let op = match job.standing(trace) {
-            Standing::Waits(op) => Some(op),
-            Standing::WaitsForDevice | Standing::MayWait => None,
+        let op = match job.rank_state(trace) {
+            RankState::Waits(op) => Some(op),
+            RankState::WaitsForDevice | RankState::MayWait => None,
             _ => continue,
         };
         let place: Vec<&Frame> = job.stack(trace).iter().filter(|frame| frame.user).collect();
@@ -184,8 +184,8 @@ fn sides(job: &AlignedJob) -> Vec<Vec<TraceId>> {
 /// a receive, it may be waiting for one of them that left a call out. And a call with a root can
 /// let it go ahead.
 fn stands_alone(job: &AlignedJob, sides: &[Vec<TraceId>], unseen: usize) -> bool {
-    let awaited = |side: &Vec<TraceId>| match job.standing(side[0]) {
-        Standing::Waits(op) => Some(op).filter(|op| !op.is_transfer()),
+    let awaited = |side: &Vec<TraceId>| match job.rank_state(side[0]) {
+        RankState::Waits(op) => Some(op).filter(|op| !op.is_transfer()),
         _ => None,
     };
     let has_one_group = |&trace: &TraceId| {

@@ -1,11 +1,12 @@
 //! A finding, restated by what its culprit did otherwise than its counterparts.
 
-use super::phrases::ranks;
-use super::{Draft, calls, control_flow, sides};
+use crate::diagnose::{Draft, causes};
+use crate::evidence::AlignedJob;
 use crate::evidence::counterparts::{Change, Deviation};
-use crate::evidence::{AlignedJob, causes};
 use crate::model::{known, sorted, traces};
 use crate::report::Collective;
+use crate::wording::phrases::ranks;
+use crate::wording::{calls, control_flow, sides};
 
 const MOST_OTHER_SIDES: usize = 3;
 
@@ -25,7 +26,7 @@ impl Draft {
         if is_told || (job.log(own).is_some() && !self.culprits.is_empty()) {
             return self;
         }
-        let who = super::phrases::named(&culprits);
+        let who = crate::wording::phrases::named(&culprits);
         let op = |call| job.call(call).op().name();
         let summary = match change {
             Change::Skipped => format!("{who} skipped a call of {}", op(*usual)),

@@ -1,9 +1,11 @@
 //! What the findings for a failed rank have in common.
 
-use super::phrases::{in_step, ranks};
-use super::{Draft, Remedy, calls, sides};
+use crate::diagnose::Draft;
+use crate::diagnose::symptoms::failure::{FailedRanks, Failure};
 use crate::evidence::{AlignedJob, Outcome};
-use crate::symptoms::failure::{FailedRanks, Failure};
+use crate::report::Severity;
+use crate::wording::phrases::{in_step, ranks};
+use crate::wording::{Remedy, calls, sides};
 
 impl FailedRanks<'_> {
     pub fn subject(&self, job: &AlignedJob) -> String {
@@ -47,7 +49,8 @@ impl FailedRanks<'_> {
             };
             Some(sides::side(job, &echoes, how))
         });
-        Draft {
+        let is_expected = failed.iter().any(|&trace| job.was_caught_by_parent(trace));
+        let draft = Draft {
             collective: waiters
                 .first()
                 .and_then(|&call| calls::collective(job, call)),
@@ -58,6 +61,18 @@ impl FailedRanks<'_> {
                 .collect(),
             causes: self.causes,
             ..Draft::error(summary, remedy).blaming(job, blame)
+        };
+        if !is_expected {
+            return draft;
+        }
+        let summary = format!(
+            "{}, which the program that started the ranks caught before it succeeded",
+            draft.summary
+        );
+        Draft {
+            severity: Severity::Note,
+            summary,
+            ..draft
         }
     }
 }

@@ -1,12 +1,13 @@
 //! What the findings for a call that some ranks never made have in common.
 
-use super::phrases::{agreeing, in_step, others, ranks};
-use super::{Draft, Remedy, calls, sides};
-use crate::evidence::{AlignedJob, Blame, causes};
+use crate::diagnose::symptoms::absence::{Absence, Idle};
+use crate::diagnose::symptoms::leftover::Unanswered;
+use crate::diagnose::symptoms::unseen::WaitsForUnseen;
+use crate::diagnose::{Blame, Draft, causes};
+use crate::evidence::AlignedJob;
 use crate::model::{Op, TraceId};
-use crate::symptoms::absence::{Absence, Idle};
-use crate::symptoms::leftover::Unanswered;
-use crate::symptoms::unseen::WaitsForUnseen;
+use crate::wording::phrases::{agreeing, in_step, others, ranks};
+use crate::wording::{Remedy, calls, sides};
 
 const FINISHED: &str = "finished without issuing it";
 const NO_RECORD: &str = "left no record of it";

@@ -3,7 +3,7 @@
 use super::{AccountedFor, Kind, Symptom};
 use crate::align::{Wait, WaitCycle, wait_cycles};
 use crate::evidence::{AlignedJob, Outcome, SharedHistory, largest_first};
-use crate::model::{CallRef, Coverage, State, TraceId, points};
+use crate::model::{CallRef, State, TraceId, points};
 use crate::thresholds::{MOST_FAULTS_OF_A_KIND, SETTLED_CYCLE_SECONDS};
 
 pub struct Cycle<'a> {
@@ -64,7 +64,7 @@ fn is_in_progress(job: &AlignedJob, wait: &Wait) -> bool {
 /// Each rank stops its profiler when it likes, so a collective may well have ended after one that
 /// shows it open.
 fn may_have_ended_unseen(job: &AlignedJob, wait: &Wait) -> bool {
-    job.coverage() == Some(Coverage::Window)
+    !job.shows().final_state
         && wait.everyone_is_in_it()
         && wait.waiters.len() < job.alignment.groups[wait.group].ranks.len()
 }

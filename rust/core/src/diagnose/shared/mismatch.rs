@@ -1,12 +1,14 @@
 //! What the findings for mismatched calls have in common.
 
-use super::phrases::{in_step, others, subject};
-use super::{Draft, Remedy, calls, libraries, sides};
+use crate::diagnose::Draft;
+use crate::diagnose::shared::subject;
+use crate::diagnose::symptoms::mismatch::{Disagreement, MismatchedCalls};
 use crate::evidence::AlignedJob;
 use crate::evidence::chain::{Effect, Link, LinkKind};
 use crate::model::{CallRef, Difference, Op, total_elements};
 use crate::report::Side;
-use crate::symptoms::mismatch::{Disagreement, MismatchedCalls};
+use crate::wording::phrases::{in_step, others};
+use crate::wording::{Remedy, calls, libraries, sides};
 
 const MOST_PAIRS: usize = 4;
 

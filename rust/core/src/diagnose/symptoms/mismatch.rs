@@ -4,11 +4,11 @@ use index_vec::{IndexVec, index_vec};
 
 use super::{AccountedFor, Kind, Symptom};
 use crate::align::{Mismatch, Presence};
-use crate::evidence::causes;
+use crate::diagnose::{Blame, causes};
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, Blame, SharedHistory};
+use crate::evidence::{AlignedJob, SharedHistory};
 use crate::model::{
-    CallId, CallRef, Coverage, Difference, Op, Site, TraceId, difference, points, sorted, traces,
+    CallId, CallRef, Difference, Op, Site, TraceId, difference, points, sorted, traces,
 };
 use crate::thresholds::{EVENTS_IN_A_HANDLER, MOST_FAULTS_OF_A_KIND, RECENT_AGREED_CALLS};
 
@@ -159,16 +159,15 @@ fn symptom<'a>(job: &'a AlignedJob, mismatch: &'a Mismatch) -> Symptom<'a> {
 /// No group explains a call that no other rank of the whole job ever made.
 fn is_certain(job: &AlignedJob, mismatch: &Mismatch) -> bool {
     let group = &job.alignment.groups[mismatch.group];
-    let may_be_out_of_order = |call: CallRef| {
-        job.trace(call).coverage() == Coverage::Window && job.trace(call).limits.blind_spots
-    };
+    let may_be_out_of_order =
+        |call: CallRef| !job.trace(call).shows().final_state && job.trace(call).limits.blind_spots;
     if mismatch.calls().any(may_be_out_of_order) {
         return false;
     }
     if !group.is_unnamed() {
         return true;
     }
-    let only_timeouts_are_known = group.inferred && job.coverage() == Some(Coverage::FailedCalls);
+    let only_timeouts_are_known = group.inferred && job.shows().only_failures;
     let stands_alone = match &mismatch.sides[..] {
         [most, odd] => most.len() > 1 && odd.len() == 1 && is_unique(job, odd[0]),
         _ => false,

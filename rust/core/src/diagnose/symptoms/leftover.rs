@@ -2,7 +2,8 @@
 
 use super::{AccountedFor, Kind, Symptom};
 use crate::align::{Presence, open_calls};
-use crate::evidence::{AlignedJob, Blame, Outcome, SharedHistory, largest_first};
+use crate::diagnose::Blame;
+use crate::evidence::{AlignedJob, Outcome, SharedHistory, largest_first};
 use crate::model::{CallRef, Op, TraceId, points};
 
 pub struct Unanswered {

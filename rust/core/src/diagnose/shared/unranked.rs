@@ -1,9 +1,10 @@
 //! What the findings for a process without a rank have in common.
 
-use super::phrases::location;
-use super::{Draft, Remedy, sides};
-use crate::evidence::{AlignedJob, Outcome, causes};
+use crate::diagnose::{Draft, causes};
+use crate::evidence::{AlignedJob, Outcome};
 use crate::model::{Op, Unranked, waits_for_ranks};
+use crate::wording::phrases::location;
+use crate::wording::{Remedy, sides};
 
 impl Unranked {
     /// `what` completes "a process".

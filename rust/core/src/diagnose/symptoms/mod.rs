@@ -7,7 +7,7 @@ pub mod disputed_group;
 pub mod failure;
 pub mod leftover;
 pub mod mismatch;
-pub mod standstill;
+pub mod places;
 pub mod unranked;
 pub mod unseen;
 
@@ -28,9 +28,9 @@ pub enum Kind<'a> {
     Failure(failure::Failure),
     DeviceStopped(absence::Absence<'a>),
     /// Ranks finished without a call that others wait in.
-    Finished(absence::Absence<'a>, crate::evidence::Blame),
+    Finished(absence::Absence<'a>, crate::diagnose::Blame),
     /// Most ranks have gone past a call that a few wait in, and stand somewhere later.
-    GonePast(absence::Absence<'a>, crate::evidence::Blame),
+    GonePast(absence::Absence<'a>, crate::diagnose::Blame),
     Idle(absence::Idle<'a>),
     /// Recorded ranks are outside any call while others wait for them.
     Stuck(absence::Absence<'a>),
@@ -40,7 +40,7 @@ pub enum Kind<'a> {
     WaitsForUnseen(unseen::WaitsForUnseen<'a>),
     /// Ranks failed for want of a peer, and no wait shows which.
     LostContact,
-    Standstill(standstill::Standstill),
+    ComparedPlaces(places::ComparedPlaces),
     Unranked(&'a crate::model::Unranked),
     HostLost,
     Network,

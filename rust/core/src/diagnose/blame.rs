@@ -1,10 +1,8 @@
 //! Decides which side of a disagreement is at fault, or that the evidence does not say.
 
-use std::cmp::Reverse;
-
-use super::SharedHistory;
-use super::baseline::{self, Baseline};
-use super::chain::{self, LinkKind};
+use crate::evidence::SharedHistory;
+use crate::evidence::baseline::{self, Baseline};
+use crate::evidence::chain::{self, LinkKind};
 use crate::model::{InTrace, Point, points};
 use crate::thresholds::OVERWHELMING_MAJORITY;
 
@@ -53,6 +51,15 @@ impl<P: InTrace> Blame<P> {
             .unwrap_or_else(|| Self::tie(sides[1..].concat(), sides[0].clone()))
     }
 
+    /// For values, where the past does not say which version is the right one.
+    pub fn by_majority(sides: &[Vec<P>]) -> Self {
+        let blame = Self::for_side(sides, 0);
+        Self {
+            is_tie: blame.rest.len() <= blame.odd.len(),
+            ..blame
+        }
+    }
+
     /// Against every side that did something new, if just one side did not.
     pub fn by_baseline(history: &SharedHistory, sides: &[Vec<P>]) -> Option<Self> {
         side_on_its_baseline(history, sides).map(|right| Self::for_side(sides, right))
@@ -87,13 +94,6 @@ impl<P: InTrace> Blame<P> {
             .chain(self.rest.iter().filter(|_| self.is_tie))
             .copied()
     }
-}
-
-/// Sides of one size keep their order.
-pub fn largest_first<P>(sides: impl IntoIterator<Item = Vec<P>>) -> Vec<Vec<P>> {
-    let mut sides: Vec<Vec<P>> = sides.into_iter().collect();
-    sides.sort_by_key(|side| Reverse(side.len()));
-    sides
 }
 
 fn side_on_its_baseline(history: &SharedHistory, sides: &[Vec<impl InTrace>]) -> Option<usize> {
