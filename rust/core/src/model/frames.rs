@@ -178,6 +178,13 @@ pub fn waits_for_ranks(stack: &[Frame]) -> Option<Op> {
         .filter(|_| !is_within(frames, Role::Import))
 }
 
+/// A send or a receive that returns only once it has finished.
+pub fn is_blocking_transfer(stack: &[Frame]) -> bool {
+    stack
+        .iter()
+        .any(|frame| frame.is(Role::Collective) && matches!(&*frame.function, "send" | "recv"))
+}
+
 /// It waits for the autograd engine, which runs DDP's and FSDP's reductions.
 pub fn is_in_backward(stack: &[Frame]) -> bool {
     is_at(stack, Role::Autograd)

@@ -34,7 +34,8 @@ pub use event_log::{
 };
 pub use facts::{Gpu, Kill, Launch, Request, Setting, Setup, Stall};
 pub use frames::{
-    Role, is_in_backward, is_in_torch, is_loading_data, is_users_file, is_within, waits_for_ranks,
+    Role, is_blocking_transfer, is_in_backward, is_in_torch, is_loading_data, is_users_file,
+    is_within, waits_for_ranks,
 };
 pub use ids::{
     CallId, EdgeId, ExceptionId, GraphId, GroupId, Interner, LocalGroupId, MarkId, SignatureId,

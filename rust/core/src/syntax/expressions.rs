@@ -96,7 +96,17 @@ impl Expressions<'_> {
                     node.named_child(0)
                         .map(|object| (object, WriteKind::Updates)),
                 );
-            } else if node.kind() != "call" && kind != WriteKind::CallsMethod {
+            } else if node.kind() == "call" {
+                // `table.setdefault(key, [])[0] = 1` changes `table`.
+                let object = node
+                    .named_child(0)
+                    .and_then(|function| function.child_by_field_name("object"));
+                pending.extend(
+                    object
+                        .filter(|_| kind == WriteKind::Updates)
+                        .map(|object| (object, kind)),
+                );
+            } else if kind != WriteKind::CallsMethod {
                 pending.extend(children(node).into_iter().map(|part| (part, kind)));
             }
         }

@@ -46,7 +46,7 @@ pub struct DataWalk<'c, 'a> {
     comparison: &'c Comparison<'a>,
     /// For each side, the steps before this were followed by a run of the symptom that went well.
     harmless_before: Pair,
-    followed: FxHashSet<(Pair, Path)>,
+    followed: FxHashSet<(Pair, Path, bool)>,
     depth: usize,
 }
 
@@ -210,7 +210,7 @@ impl<'c, 'a> DataWalk<'c, 'a> {
     fn follow(&mut self, reader: Pair, path: &Path, differs: bool) -> Trail {
         let comparison = self.comparison;
         let most = MOST_VARIABLES.min(MOST_STEPS_SCANNED / comparison.executions[0].steps.len());
-        if self.followed.len() >= most || !self.followed.insert((reader, path.clone())) {
+        if self.followed.len() >= most || !self.followed.insert((reader, path.clone(), differs)) {
             return Trail::new();
         }
         let carrier = Carrier::Variable(path.to_string());
@@ -270,9 +270,12 @@ impl<'c, 'a> DataWalk<'c, 'a> {
                 .steps
                 .iter()
                 .any(|&(step, kind)| step == pair[0] && kind != WriteKind::CallsMethod);
+            let statement = comparison.executions[0].statement(pair[0]);
+            let is_constant = statement.reads.is_empty() && statement.invocations.is_empty();
             let is_shown = differs
                 && is_assigned
-                && comparison.executions[0].statement(pair[0]).kind != Kind::Loop
+                && !is_constant
+                && statement.kind != Kind::Loop
                 && !self.may_have_been_filled(pair, reader, path);
             let own = is_shown.then(|| Source::Written(pair, carrier.clone()));
             let trail: Trail = own.into_iter().chain(deeper).collect();

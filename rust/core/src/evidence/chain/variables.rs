@@ -67,9 +67,9 @@ impl Execution {
             _ => &function.name,
         };
         let invocations = &self.statement(activation.caller).invocations;
-        invocations
-            .iter()
-            .find(|invocation| invocation.function == *name)
+        let by_name = invocations.iter().find(|call| call.function == *name);
+        let is_call_of_object = matches!(function.name.as_str(), "forward" | "__call__");
+        by_name.or_else(|| call_of_object(invocations, function).filter(|_| is_call_of_object))
     }
 
     /// Whether a name is the `self` of a step's function.
@@ -103,7 +103,11 @@ impl Execution {
 
     fn passed_path(&self, step: StepId, parameter: &str) -> Option<&Path> {
         if self.is_self(step, parameter) {
-            self.invocation(step)?.receiver.as_ref()
+            let (call, method) = (self.invocation(step)?, self.function(step)?);
+            // In `a.b(x)`, an object `b` that is called is not `a`.
+            call.receiver
+                .as_ref()
+                .filter(|_| call.function == method.name || method.name == "__init__")
         } else {
             self.argument(step, parameter)?.path.as_ref()
         }
@@ -160,6 +164,29 @@ impl Execution {
     fn completed(&self, step: StepId) -> bool {
         self.steps[step].raised.is_none() && !self.steps[step].leaves_with
     }
+}
+
+/// An object is called by a name of its own, so the call is known by its arguments: the only one
+/// that has as many as the method takes, or else the one that names most of them as the method does.
+fn call_of_object<'a>(invocations: &'a [Invocation], method: &Scope) -> Option<&'a Invocation> {
+    let parameters = method.parameters.get(1..)?;
+    let named_alike = |call: &Invocation| {
+        let paths = call.arguments.iter().map(|argument| argument.path.as_ref());
+        paths
+            .zip(parameters)
+            .filter(|(path, name)| path.is_some_and(|path| path.name == **name))
+            .count()
+    };
+    let fitting = invocations
+        .iter()
+        .filter(|call| call.arguments.len() == parameters.len());
+    let mut ranked: Vec<_> = fitting.map(|call| (named_alike(call), call)).collect();
+    ranked.sort_by_key(|&(count, _)| count);
+    let (count, best) = ranked.pop()?;
+    ranked
+        .last()
+        .is_none_or(|&(next, _)| next < count)
+        .then_some(best)
 }
 
 /// What a write does to something that is read. Attributes of one name are taken for the same,

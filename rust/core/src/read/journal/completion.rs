@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{
     Call, CallId, GroupView, LocalGroupId, Op, Role, Signature, SignatureId, Site, SiteId, State,
-    Trace, known,
+    Trace, is_blocking_transfer, known,
 };
 use crate::read::tree::Arena;
 use crate::read::{Depth, flight};
@@ -200,9 +200,16 @@ fn set_states<'a>(entries: &mut Entries<'a>, calls: &mut [Call], tables: Tables<
         .map(|call| parts(call).0)
         .collect();
     let last = calls.len().saturating_sub(1);
+    let is_by_main_thread = |call: &Call| !sites[call.site].is_in_started_thread();
+    let last_of_main_thread = calls.iter().rposition(is_by_main_thread).unwrap_or(0);
     for (index, call) in calls.iter_mut().enumerate().rev() {
         let (queue, signature) = parts(call);
-        if call.state != State::Issued || !is_current(call) {
+        // gloo may keep the entry of a transfer that has returned.
+        let has_returned = index < last_of_main_thread
+            && is_by_main_thread(call)
+            && signature.blocks_host()
+            && is_blocking_transfer(&sites[call.site].stack);
+        if call.state != State::Issued || !is_current(call) || has_returned {
             continue;
         }
         if let Some(pending) =
