@@ -1,9 +1,17 @@
 import contextlib
+import signal
 
 import pytest
 
 from tests.support.cli import Run
 from tests.support.ranks import Ranks
+
+
+def pytest_sessionstart():
+    # A job inherits what nohup, or a shell's background job, ignores.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(items):

@@ -17,6 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from tracediff._analyze import analyze
     from tracediff._core import TracediffError
+    from tracediff._diff import Comparison, diff
     from tracediff._findings import Cause, Collective, Finding
     from tracediff._record.block import record
     from tracediff._record.external import collective
@@ -24,16 +25,18 @@ if TYPE_CHECKING:
 
     __version__: str
 
-__all__ = ["Cause", "Collective", "Finding", "Report", "TracediffError", "analyze", "collective", "record"]
+__all__ = ["Cause", "Collective", "Comparison", "Finding", "Report", "TracediffError", "analyze", "collective", "diff", "record"]
 
 _HOMES = {
     "Cause": ("_findings", "Cause"),
     "Collective": ("_findings", "Collective"),
+    "Comparison": ("_diff", "Comparison"),
     "Finding": ("_findings", "Finding"),
     "Report": ("_report", "Report"),
     "TracediffError": ("_core", "TracediffError"),
     "analyze": ("_analyze", "analyze"),
     "collective": ("_record.external", "collective"),
+    "diff": ("_diff", "diff"),
     "record": ("_record.block", "record"),
     "__version__": ("_core", "VERSION"),
 }

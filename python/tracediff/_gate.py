@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracediff._comparison import NumbersResult
 from tracediff._core import TracediffError
 from tracediff._render import words
 from tracediff._verdict import Verdict
@@ -18,6 +19,8 @@ class Outcome:
     exit_status: int
     reason: str
     report: Verdict | None = None
+    #: The file and line to annotate, for an outcome without a report.
+    place: tuple[str, int] | None = None
 
 
 def exit_status(report: Verdict, strict: bool) -> int:
@@ -44,8 +47,15 @@ def judge(report: Verdict, baseline: Verdict | None, expect_ranks: int | None, s
     return Outcome(report.run_id, status, reason, report)
 
 
+def of_numbers(path: str, result: NumbersResult) -> Outcome:
+    status, first = {False: PASSED, True: FAULT, None: COULD_NOT_TELL}[result.differ], result.first_difference
+    reason = result.summary if first is None else f"{result.summary}: {first.text}"
+    place = (first.file, first.line) if first is not None and first.file and first.line else None
+    return Outcome(f"numbers of {path}", status, reason, place=place)
+
+
 def unread(path: str, reports: Sequence[Verdict]) -> Outcome | None:
-    """A gate must not pass for want of a look."""
+    """Unreadable input must not pass."""
     problems = [problem for report in reports for problem in report._analysis.problems_of(path)]
     if problems:
         return Outcome(path, COULD_NOT_TELL, f"it {problems[0]}")

@@ -17,6 +17,7 @@ _LABELS = {0: ("PASS ", "bold green"), 1: ("FAIL ", "bold red"), 2: ("ERROR", "b
 @common.paths_argument
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write each run as a JUnit test case.")
 @click.option("--baseline", metavar="PATH", help="Fail a run whose communication differs from this one's.")
+@click.option("--numbers", is_flag=True, help="Compare numbers with the baseline, in any layout, and not communication.")
 @common.expect_ranks_option
 @common.strict_option
 @common.reading_options
@@ -24,6 +25,7 @@ def check(
     paths: tuple[str, ...],
     junit: Path | None,
     baseline: str | None,
+    numbers: bool,
     expect_ranks: int | None,
     strict: bool,
     **options: Any,
@@ -31,20 +33,25 @@ def check(
     """tracediff check tracediff-runs --expect-ranks 4
     tracediff check artifacts.zip --junit tracediff.xml
     tracediff check tracediff-runs --baseline baseline/
+    tracediff check two-gpus/ --baseline one-gpu/ --numbers
 
     Gate CI on every run found.
 
     A PATH that gives no whole run, or fewer ranks than --expect-ranks, never passes. Under GitHub Actions it also
     annotates the line at fault and writes a step summary.
     """
+    if numbers and baseline is None:
+        raise click.UsageError("--numbers needs --baseline")
     try:
-        (expected,) = common.read((baseline,), tables=True, **options) if baseline else [None]
-        reports = common.read(paths, tables=bool(baseline), every_run=True, expect_ranks=expect_ranks, **options)
+        compared = [common.compare_numbers(baseline, path, options["jobs"]) for path in paths if numbers and baseline]
+        (expected,) = common.read((baseline,), tables=True, **options) if baseline and not numbers else [None]
+        reports = common.read(paths, tables=expected is not None, every_run=True, expect_ranks=expect_ranks, **options)
     except TracediffError as error:
         _publish([_gate.Outcome("traces", _gate.COULD_NOT_TELL, str(error))], junit)
         raise
     outcomes = [_gate.judge(report, expected, expect_ranks, strict) for report in reports]
     outcomes += filter(None, (_gate.unread(path, reports) for path in paths))
+    outcomes += map(_gate.of_numbers, paths, compared)
     lines: list[terminal.Line] = []
     for outcome in outcomes:
         if outcome.report is not None and any(finding.severity != "note" for finding in outcome.report.findings):

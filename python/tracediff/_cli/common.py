@@ -11,6 +11,7 @@ import click
 
 from tracediff._analyze import Query
 from tracediff._core import TracediffError, discover
+from tracediff._diff import Comparison, diff
 from tracediff._permissions import restrict_to_readers_of
 from tracediff._render import terminal
 from tracediff._report import Report
@@ -70,6 +71,11 @@ def read(paths: tuple[str, ...], *, tables: bool = False, dask: str | None = Non
     restrict_to_readers_of(discover(list(paths)))
     with _progress_bar() as progress, _executor(dask) as executor:
         return Query(list(paths), executor=executor, progress=progress, **options).reports(tables=tables)
+
+
+def compare_numbers(before: str, after: str, jobs: int | None) -> Comparison:
+    restrict_to_readers_of(discover([before, after]))
+    return diff(before, after, jobs=jobs)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from tracediff import _compare
+from tracediff import _compare, _gate
 from tracediff._cli import common
-from tracediff._render import terminal, words
+from tracediff._render import comparison, terminal, words
 
 _STYLES = {"added": "green", "removed": "red", "reordered": "yellow", "resized": "yellow"}
 
@@ -15,18 +15,27 @@ _STYLES = {"added": "green", "removed": "red", "reordered": "yellow", "resized":
 @click.command(cls=common.ExamplesFirst)
 @click.argument("before")
 @click.argument("after")
-@click.option("--format", "format_name", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@click.option("--format", "format_name", type=click.Choice(["text", "json", "html"]), default="text", show_default=True)
+@click.option("--numbers", is_flag=True, help="Compare the numbers that `run --numbers` recorded.")
 @common.attempt_option
 @common.reading_options
-def diff(before: str, after: str, format_name: str, **options: Any) -> None:
+def diff(before: str, after: str, format_name: str, numbers: bool, **options: Any) -> None:
     """tracediff diff baseline/ tracediff-runs
     tracediff diff before.zip after.zip --format json
+    tracediff diff --numbers one-gpu/ two-gpus/
 
     Say where two runs first part, and compare what they communicate in a step.
 
     Timing, hosts, line numbers and the number of steps make no difference. Exits with 1 if they differ, or if one
     ended before the other.
+
+    With --numbers it finds the first step and module at which they differ by more than rounding, in any layout. It
+    exits with 2 if it cannot tell.
     """
+    if numbers:
+        _compare_numbers(before, after, format_name, options["jobs"])
+    if format_name == "html":
+        raise click.UsageError("--format html needs --numbers")
     found = _compare.difference(*(common.read((path,), tables=True, **options)[0] for path in (before, after)))
     if format_name == "json":
         data = dataclasses.asdict(found)
@@ -36,6 +45,15 @@ def diff(before: str, after: str, format_name: str, **options: Any) -> None:
     else:
         terminal.write(_lines(found), sys.stdout)
     sys.exit(1 if found.differ else 0)
+
+
+def _compare_numbers(before: str, after: str, format_name: str, jobs: int | None) -> None:
+    result = common.compare_numbers(before, after, jobs)
+    if format_name == "text":
+        terminal.write(comparison.lines(result), sys.stdout)
+    else:
+        sys.stdout.write(result.to_html() if format_name == "html" else json.dumps(result.to_dict()) + "\n")
+    sys.exit(_gate.of_numbers(after, result).exit_status)
 
 
 def _lines(found: _compare.Difference) -> list[terminal.Line]:

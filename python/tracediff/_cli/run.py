@@ -7,7 +7,7 @@ import click
 
 from tracediff._cli import common
 from tracediff._core import TracediffError
-from tracediff._record.settings import DEFAULT_JOURNAL_MEGABYTES, DEFAULT_STALL_AFTER, DETAILS, Settings
+from tracediff._record.settings import DEFAULT_JOURNAL_MEGABYTES, DEFAULT_STALL_AFTER, DETAILS, Settings, parse_steps
 from tracediff._render import terminal
 
 _POSITIVE = click.FloatRange(0, 1e9, min_open=True)
@@ -36,7 +36,11 @@ _POSITIVE = click.FloatRange(0, 1e9, min_open=True)
     type=click.IntRange(0),
     default=0,
     metavar="STEPS",
-    help="Compare every element of DDP's replicas.",
+    help="Compare every element of the replicas this often.",
+)
+@click.option("--numbers", is_flag=True, help="Also summarise the numbers of some steps, for `diff --numbers`.")
+@click.option(
+    "--numbers-steps", type=parse_steps, default="", metavar="STEPS", help="Summarise these steps, such as 0-4,500."
 )
 @click.option(
     "--journal-megabytes",
@@ -85,6 +89,7 @@ def run(
         with contextlib.suppress(OSError):
             terminal.write(lines, sys.stderr)
 
+    options["numbers"] |= bool(options["numbers_steps"])
     policy = Policy(on_stall == "kill", on_fault, keep_exit_status)
     supervisor = Supervisor(command, Settings(source=not no_source, **options), policy, say, show)
     sys.exit(supervisor.run(expect_ranks))

@@ -79,6 +79,7 @@ def walk(roots: Any) -> tuple[_core.Graph, list[Any]]:
     """The graph, and the tensors at its leaves."""
     leaves, nodes = _core.walk_graph(_nodes_of(roots))
     reached = [parameter for parameter in map(models.describe, leaves) if parameter.name]
+    models.trained.update(parameter.model for parameter in reached)
     replicated = any(parameter.replicas is not None for parameter in reached)
     return _core.Graph([parameter.name for parameter in reached], nodes, replicated), leaves
 

@@ -20,6 +20,8 @@ def record(
     checksum_every: int = 0,
     journal_megabytes: float = DEFAULT_JOURNAL_MEGABYTES,
     user_packages: Iterable[str] = (),
+    numbers: bool = False,
+    numbers_steps: Iterable[int] = (),
 ) -> Iterator[None]:
     """Record this rank into `folder` while the block runs. Enter it on every rank.
 
@@ -30,6 +32,7 @@ def record(
         raise TracediffError(f"detail must be one of {', '.join(DETAILS)}, not {detail!r}")
     if stall_after <= 0 or journal_megabytes <= 0 or checksum_every < 0:
         raise TracediffError("stall_after and journal_megabytes must be positive, and checksum_every not negative")
+    steps = tuple((step, step) for step in numbers_steps)
     settings = Settings(
         os.path.abspath(folder),
         detail,
@@ -37,6 +40,8 @@ def record(
         source,
         run_id or "",
         checksum_every=checksum_every,
+        numbers=numbers or bool(steps),
+        numbers_steps=steps,
         journal_megabytes=journal_megabytes,
         user_packages=tuple(user_packages),
     )

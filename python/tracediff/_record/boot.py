@@ -19,7 +19,7 @@ def arm(block_settings: Settings | None) -> bool:
         if lifecycle.is_armed():
             return False
         settings = block_settings or Settings.from_environment()
-        lifecycle.arm(settings, probes.PROBES, probes.install(), at_once=block_settings is not None)
+        lifecycle.arm(settings, probes.PROBES, probes.install(settings.numbers), at_once=block_settings is not None)
     except BaseException as error:
         # Importing runs other packages' code, so a frame of theirs does not make the error the job's.
         if errors.is_interruption(error):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tracediff._record import graphs, guard, lifecycle, objects, torch_versions
-from tracediff._record.numbers.digests import of_text
+from tracediff._record.facts import identifier
 from tracediff._record.session import Session
 
 _BACKEND = "external"
@@ -34,7 +34,7 @@ def _begin(name: str, group: object, tensor: Any) -> Begun | None:
         return None
     ids = session.state(_GroupIds)
     if ranks not in ids:
-        title = _BACKEND if len(ranks) == session.place[1] else f"ext-{of_text(ranks):012x}"
+        title = _BACKEND if len(ranks) == session.place[1] else f"ext-{identifier(ranks):012x}"
         ids[ranks] = session.journal.group(title, "", _BACKEND, 0, list(ranks), 0)
     device, inputs = "cpu", []
     if objects.is_a(tensor, torch.Tensor):

@@ -1,5 +1,6 @@
 """Opens a journal. Shared by the ranks and by `tracediff run`, so it does not import torch."""
 
+import hashlib
 import os
 import socket
 import sysconfig
@@ -23,3 +24,8 @@ def open_journal(settings: Settings, path: str, token: str, attempt: int = 0) ->
 def new_token() -> str:
     # Not from `random`, whose state belongs to the job.
     return os.urandom(6).hex()
+
+
+def identifier(value: object) -> int:
+    """Equal in every process for equal values that are made of Python's own types."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest(), "little")

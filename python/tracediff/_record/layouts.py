@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tracediff._record import models, origins, torch_versions
-from tracediff._record.numbers.digests import of_text
+from tracediff._record.facts import identifier
 from tracediff._record.session import Session
 
 # The journal repeats these facts whenever it wraps, so they must stay small.
@@ -36,6 +36,6 @@ def describe(session: Session, replicas: models.Replicas) -> None:
             if not replicas.ignores(prefix + name)
         ]
         names = [name for name, _ in entries]
-        hashes = {"order": of_text(names), "names": of_text(sorted(names)), "replicas": replicas.members}
+        hashes = {"order": identifier(names), "names": identifier(sorted(names)), "replicas": replicas.members}
         first = entries[:_MOST_NAMES]
         session.journal.note("layout", model=suffix, are_buffers=are_buffers, first=first, **hashes)

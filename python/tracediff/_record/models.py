@@ -3,6 +3,7 @@
 It holds modules weakly and parameters only by address: even a weak reference to a tensor breaks `swap_tensors`.
 """
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tracediff._record import objects, torch_versions
-from tracediff._record.numbers.digests import of_text
+from tracediff._record.facts import identifier
 
 
 @dataclass(eq=False)
@@ -45,8 +46,23 @@ class Replicas:
 class Parameter(NamedTuple):
     name: str
     replicas: Replicas | None = None
+    #: Stands for the outermost module that holds it. Zero if none is known.
+    model: int = 0
 
 
+class Held(NamedTuple):
+    """A parameter or a buffer, where a module holds it now."""
+
+    tensor: Any
+    described: Parameter
+    module: Any
+    is_buffer: bool
+
+
+_model_numbers: objects.Notes[int] = objects.Notes()
+_next_model = itertools.count(1)
+#: The models that a backward pass was seen to reach.
+trained: set[int] = set()
 _modules: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _fsdp_units: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _replicas: list[Replicas] = []
@@ -86,7 +102,7 @@ def note_ddp(ddp: object, number: int = 1) -> Replicas:
     group = getattr(objects.attributes(ddp).get("process_group"), "group_name", "")
     replicas = Replicas(weakref.ref(ddp), group, number)
     if (registered := torch_versions.registered_group(group)) is not None:
-        replicas.members = of_text(sorted(registered.ranks))
+        replicas.members = identifier(sorted(registered.ranks))
     _replicas[:] = [*(known for known in _replicas if known.module() is not None), replicas]
     _outdated = True
     return replicas
@@ -143,25 +159,38 @@ def replicated_by(optimizer: object) -> list[tuple[Parameter, Any]]:
     return [(known, tensor) for tensor in tensors if (known := describe(tensor)).replicas is not None]
 
 
+def held() -> dict[int, Held]:
+    """By the address of the tensor. It must not be kept."""
+    found: dict[int, Held] = {}
+    for root, replicas in _roots():
+        model = _model_numbers.get(root) or _model_numbers.set(root, next(_next_model))
+        for prefix, module in _named_modules(root, "", set()):
+            for is_buffer, listed in ((False, torch_versions.parameters_of), (True, torch_versions.buffers_of)):
+                for name, tensor in listed(module):
+                    described = Parameter(_without_wrappers(prefix + name), replicas, model)
+                    found[id(tensor)] = Held(tensor, described, module, is_buffer)
+    return found
+
+
 def _refresh() -> None:
     global _outdated, _parameters
     _outdated = False
-    parameters: dict[int, Parameter] = {}
-    for root, replicas in _roots():
-        for prefix, module in _named_modules(root, "", set()):
-            for name, tensor in torch_versions.parameters_of(module):
-                parameters[id(tensor)] = Parameter(_without_wrappers(prefix + name), replicas)
+    parameters = {address: one.described for address, one in held().items() if not one.is_buffer}
     for unit in _alive(_fsdp_units):
         for name, tensor in torch_versions.fsdp2_unsharded_parameters(unit):
             parameters[id(tensor)] = Parameter(_without_wrappers(name))
     _parameters = parameters
 
 
-def _roots() -> Iterator[tuple[Any, Replicas | None]]:
-    """The outermost modules, and then those that DDP wraps, whose names take precedence."""
+def outermost() -> list[Any]:
     modules = _alive(_modules)
     children = {id(child) for module in modules for _, child in torch_versions.children_of(module)}
-    yield from ((module, None) for module in modules if id(module) not in children)
+    return [module for module in modules if id(module) not in children]
+
+
+def _roots() -> Iterator[tuple[Any, Replicas | None]]:
+    """The outermost modules, and then those that DDP wraps, whose names take precedence."""
+    yield from ((module, None) for module in outermost())
     for replicas in _replicas:
         yield from (
             (child, replicas) for name, child in torch_versions.children_of(replicas.module()) if name == "module"

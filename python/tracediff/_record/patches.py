@@ -68,8 +68,10 @@ class Probe:
         install: Callable[[Patches], None] | None = None,
         start: Callable[[Any, Patches], None] | None = None,
         is_essential: bool = False,
+        needs_numbers: bool = False,
     ) -> None:
         self.name, self.changes, self.noticeable, self.versions = name, changes, noticeable, versions
         self.install, self.start = install, start
         #: Without it a recording would mislead, so if it fails there is none.
         self.is_essential = is_essential
+        self.needs_numbers = needs_numbers

@@ -5,7 +5,7 @@ import platform
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,12 +31,13 @@ class Session:
     def __init__(self, settings: Settings, place: tuple[int, int] | None) -> None:
         self.settings, self.place, self.token = settings, place, new_token()
         name = f"{'process' if place is None else f'rank{place[0]}'}-{socket.gethostname()}-{self.token}"
-        stem = os.path.join(settings.folder, name)
+        #: The path of each of its files, without the ending.
+        self.stem = stem = os.path.join(settings.folder, name)
         if not settings.launch:
             os.makedirs(settings.folder, exist_ok=True)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
-        self._path = f"{stem}.tdj"
-        self.journal = open_journal(settings, self._path, self.token, int(attempt) if attempt.isdigit() else 0)
+        self._path, self.attempt = f"{stem}.tdj", int(attempt) if attempt.isdigit() else 0
+        self.journal = open_journal(settings, self._path, self.token, self.attempt)
         self.has_joined = False
         self.steps = 0
         #: The thread that began the recording. Its lines are followed, and its stack is taken at a stall.
@@ -51,6 +52,8 @@ class Session:
         self.timeouts, self.other_libraries = Timeouts(self.journal), OtherLibraries(self.journal)
         self.stack_file = StackFile(f"{stem}.stacks", self.token)
         self.tracer: Tracer | None = None
+        #: What probes do when the rank ends well.
+        self.last_checks: list[Callable[[], None]] = []
         self._patches = Patches()
         self.watchdog = Watchdog(
             self.journal, settings, self.profiler, self.completions, self.timeouts, self.stack_file, self._look_around
@@ -115,11 +118,15 @@ class Session:
         self.timeouts.check()
         self.other_libraries.look()
         self.report_error(error)
-        with unseen():
-            self.fetches.collect()
         failed = self.tracer is not None and self.tracer.exit_failed
         if error is not None and issubclass(type(error), SystemExit):
             failed = errors.is_failing_exit(error)
+        # After a failure the GPU may be stuck, and must be given nothing more.
+        is_healthy = not failed and self._reported is None
+        for check in self.last_checks if is_healthy else ():
+            check()
+        with unseen():
+            self.fetches.collect_at_exit() if is_healthy else self.fetches.collect()
         self.journal.note("exited", failed=failed)
         if self._reported is not None:
             self.completions.save()

@@ -24,6 +24,9 @@ class Settings:
     run_id: str = ""
     launch: str = ""
     checksum_every: int = 0
+    numbers: bool = False
+    #: Ranges with both ends, in place of the usual steps.
+    numbers_steps: tuple[tuple[int, int], ...] = ()
     journal_megabytes: float = DEFAULT_JOURNAL_MEGABYTES
     user_packages: tuple[str, ...] = ()
     #: The name of the socket on which `tracediff run` takes a rank's shared memory.
@@ -37,3 +40,11 @@ class Settings:
     @classmethod
     def from_environment(cls) -> "Settings":
         return cls(**json.loads(os.environ[VARIABLE]))
+
+
+def parse_steps(text: str) -> tuple[tuple[int, int], ...]:
+    """For `0-4,100`. Raises ValueError."""
+    ranges = tuple((int(part.partition("-")[0]), int(part.rpartition("-")[2])) for part in text.split(",") if text)
+    if any(first > last for first, last in ranges):
+        raise ValueError(text)
+    return ranges

@@ -70,8 +70,18 @@ RUN_BACKWARD = Target("torch.autograd", "_engine_run_backward")
 _DTENSOR = "torch.distributed.tensor._api" if _VERSION >= (2, 5) else "torch.distributed._tensor.api"
 #: Given the context, the local tensor, the mesh, the placements, and whether to broadcast.
 DTENSOR_FROM_LOCAL = Target(_DTENSOR, "_FromTorchTensor.forward")
+MODULE_CALL = Target("torch.nn.modules.module", "Module.__call__")
+OPTIMIZER_STATE = Target("torch.optim.optimizer", "Optimizer.state_dict")
+AUTOCAST_ENTER = Target("torch.amp.autocast_mode", "autocast.__enter__")
+_CLIP = "torch.nn.utils.clip_grad"
+#: The first is behind `clip_grad_norm_` and `clip_grads_with_norm_` alike, where there is such a function.
+CLIPPING = (
+    Target(_CLIP, "_clip_grads_with_norm_" if _VERSION >= (2, 6) else "clip_grad_norm_"),
+    Target(_CLIP, "clip_grad_value_"),
+)
 ADD_PARAMETER_GROUP = Target("torch.optim.optimizer", "Optimizer.add_param_group")
 DISTRIBUTED_SAMPLER_INIT = Target("torch.utils.data.distributed", "DistributedSampler.__init__")
+LOADER_INIT = Target(_LOADER, "DataLoader.__init__")
 LOADER_LENGTH = Target(_LOADER, "DataLoader.__len__")
 LOADER_RESET = Target(_LOADER, "_BaseDataLoaderIter._reset")
 LOADER_NEXT_INDEX = Target(_LOADER, "_BaseDataLoaderIter._next_index")
@@ -127,6 +137,10 @@ without_torch_dispatch = torch._C._DisableTorchDispatch
 shape_of, dtype_of, device_of, grad_fn_of, requires_grad = (
     vars(torch._C.TensorBase)[name].__get__ for name in ("shape", "dtype", "device", "grad_fn", "requires_grad")
 )
+without_autocast = torch._C._DisableAutocast
+gradient_of = vars(torch._C.TensorBase)["grad"].__get__
+#: Their buffers are statistics of the batches that a rank saw.
+NORMALIZATION = torch.nn.modules.batchnorm._NormBase
 #: Runs at the start of every call of a module.
 MODULE_CALL_CODE = torch.nn.Module._wrapped_call_impl.__code__
 #: What torch's wrappers add to the name of a parameter.
@@ -136,6 +150,40 @@ WRAPPER_NAMES = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped
 def is_subclass_parameter(tensor: object) -> bool:
     """A parameter of a tensor subclass, such as DTensor, keeps its type and gets a flag."""
     return objects.attributes(tensor).get("_is_param") is True
+
+
+def version_of(tensor: Any) -> int | None:
+    """It grows whenever a tensor is changed in place, except through its `data`."""
+    with without_torch_function():
+        is_counted = objects.is_a(tensor, torch.Tensor) and not torch._C.TensorBase.is_inference(tensor)
+        return int(vars(torch._C.TensorBase)["_version"].__get__(tensor)) if is_counted else None
+
+
+def norms_of(tensors: Any, order: float) -> Any:
+    """Half precision would overflow."""
+    is_narrow = order == 2 and tensors[0].element_size() < 4
+    return torch._foreach_norm(tensors, order, torch.float32) if is_narrow else torch._foreach_norm(tensors, order)
+
+
+def random_state() -> bytes:
+    """Of the generators that torch uses by default. Those of a GPU are kept on the host."""
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(device := torch.cuda.current_device()):
+        generators.append(torch.cuda.default_generators[device])
+    states = [generator.get_state() for generator in generators]
+    return b"".join(ctypes.string_at(state.data_ptr(), state.nbytes) for state in states)
+
+
+def uses_tf32(has_convolutions: bool) -> bool:
+    if _VERSION >= (2, 9):
+        precisions = [torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision]
+        return "tf32" in precisions[: 1 + has_convolutions]
+    return bool(torch.backends.cuda.matmul.allow_tf32 or (has_convolutions and torch.backends.cudnn.allow_tf32))
+
+
+def is_saved(module: object, buffer: str) -> bool:
+    unsaved = objects.attributes(module).get("_non_persistent_buffers_set")
+    return type(unsaved) is not set or buffer not in unsaved
 
 
 def children_of(module: object) -> list[tuple[str, Any]]:
@@ -176,6 +224,29 @@ def local_tensor(tensor: Any) -> Any:
 
 def placements_of(tensor: Any) -> tuple[Any, ...] | None:
     return tuple(tensor._spec.placements) if _is_dtensor(tensor) else None
+
+
+def place_in_whole(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """A DTensor's shape, and the offset of this rank's piece. None for a partial sum, which is no piece."""
+    if not _is_dtensor(tensor) or any(placement.is_partial() for placement in tensor._spec.placements):
+        return None
+    return _place(tensor._spec)
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(spec: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    utilities = sys.modules[_DTENSOR.rpartition(".")[0] + "._utils"]
+    _, offset = utilities.compute_local_shape_and_global_offset(spec.shape, spec.mesh, spec.placements)
+    return tuple(spec.shape), tuple(map(int, offset))
+
+
+def without_pending_collective(tensor: Any) -> Any:
+    """The result of a functional collective, or None until the job has waited for it. Any other tensor is its own."""
+    functional = objects.attributes(sys.modules.get("torch.distributed._functional_collectives"))
+    local = local_tensor(tensor)
+    if type(local) is not functional.get("AsyncCollectiveTensor"):
+        return local
+    return local.elem if local.completed else None
 
 
 def has_replicas(placements: Any) -> bool:

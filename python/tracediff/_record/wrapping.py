@@ -36,8 +36,8 @@ def wrap_public(patches: Patches, target: Target, before: Before, after: After |
 
     def in_both(original: Function) -> Function:
         wrapper = _wrapper(original, before, after)
-        if vars(package).get(target.name) is original:
-            patches.set(package, target.name, wrapper)
+        for name in [name for name, value in vars(package).items() if value is original]:
+            patches.set(package, name, wrapper)
         return wrapper
 
     replace(patches, target, in_both)

@@ -24,7 +24,7 @@ def junit(outcomes: list[Outcome]) -> bytes:
             continue
         tag = "failure" if outcome.exit_status == 1 else "error"
         findings = outcome.report.findings if outcome.report else []
-        kind = findings[0].kind if findings else "no-traces"
+        kind = findings[0].kind if findings else "numbers-differ" if outcome.exit_status == 1 else "no-traces"
         ElementTree.SubElement(case, tag, message=printable(outcome.reason), type=kind).text = body
     ElementTree.indent(root)
     document: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
@@ -53,4 +53,5 @@ def annotations(outcome: Outcome) -> Iterator[str]:
         title = _property(f"tracediff: {finding.kind}")
         yield f"::{finding.severity} {''.join(place)}title={title}::{'%0A'.join(map(_data, _message(finding)))}"
     if outcome.exit_status and not any(finding.severity == "error" for finding in alarms):
-        yield f"::error title=tracediff::{_data(outcome.name)}: {_data(outcome.reason)}"
+        at = f"file={_property(outcome.place[0])},line={outcome.place[1]}," if outcome.place else ""
+        yield f"::error {at}title=tracediff::{_data(outcome.name)}: {_data(outcome.reason)}"

@@ -50,7 +50,7 @@ def _finalize(value: Any) -> Any:
     return words.printable(value) if type(value) is str else value
 
 
-def page(report: Verdict) -> str:
+def render(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("tracediff._render"),
         autoescape=True,
@@ -60,8 +60,13 @@ def page(report: Verdict) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"ranks": words.ranks, "with_code": _with_code}
+    return environment.get_template(template).render(**values)
+
+
+def page(report: Verdict) -> str:
     first = report.first_divergence
-    return environment.get_template("report.html").render(
+    return render(
+        "report.html",
         report=report,
         words=words,
         as_set=set,
@@ -75,7 +80,10 @@ def page(report: Verdict) -> str:
 
 
 def embedded(report: Verdict) -> str:
+    return framed(page(report), min(900, 200 + 30 * len(text.report(report))))
+
+
+def framed(document: str, height: int) -> str:
     """For a notebook, in a frame so that neither side's styles reach the other."""
-    height = min(900, 200 + 30 * len(text.report(report)))
     style = f"width:100%;height:{height}px;border:0;resize:vertical"
-    return f'<iframe title="tracediff report" sandbox style="{style}" srcdoc="{html.escape(page(report))}"></iframe>'
+    return f'<iframe title="tracediff report" sandbox style="{style}" srcdoc="{html.escape(document)}"></iframe>'

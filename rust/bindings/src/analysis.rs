@@ -19,13 +19,13 @@ fn raise(error: Error) -> PyErr {
     TracediffError::new_err(error.to_string())
 }
 
-fn json(value: &impl serde::Serialize) -> String {
+pub fn json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).expect("reports hold only plain data")
 }
 
 /// Runs `work` on `threads` threads of its own, so that this one can see signals and report
 /// progress.
-fn supervised<T: Send + 'static>(
+pub fn supervised<T: Send + 'static>(
     py: Python,
     threads: Option<usize>,
     report: Option<&Bound<PyAny>>,

@@ -31,6 +31,7 @@ impl Table {
 fn array(column: Column) -> ArrayRef {
     match column {
         Column::Int(values) => Arc::new(Int64Array::from(values)),
+        Column::Float(values) => Arc::new(arrow_array::Float64Array::from(values)),
         Column::Bool(values) => Arc::new(BooleanArray::from(values)),
         Column::Text(values) => Arc::new(StringArray::from(values)),
         Column::Category(codes, values) => Arc::new(DictionaryArray::new(

@@ -8,6 +8,7 @@
 
 mod analysis;
 mod arrow;
+mod compare;
 mod privacy;
 mod record;
 
@@ -31,6 +32,8 @@ mod _core {
     };
     #[pymodule_export]
     use crate::arrow::Table;
+    #[pymodule_export]
+    use crate::compare::Comparison;
     #[pymodule_export]
     use crate::privacy::{is_plain_name, names_a_secret, readers_of, redact_source};
     #[pymodule_export]

@@ -41,6 +41,8 @@ mod analysis;
 
 pub mod views;
 
+pub mod compare;
+
 #[cfg(test)]
 mod testing;
 

@@ -20,8 +20,7 @@ pub const SHORTEST_UNSEEN_TIMEOUT_SECONDS: f64 = 25.0;
 pub const LONGEST_GRACE_SECONDS: i64 = 600;
 /// A process that still makes progress this long after a signal is not clearing up.
 pub const CLEARING_UP_SECONDS: u64 = 60;
-/// Nor is one that is still there when it saves the evidence of a stall, which it does at this
-/// share of one.
+/// A process that is alive after this share of the stall timeout has survived its signal.
 pub const SURVIVED_SHARE_OF_STALL: f64 = 0.8;
 
 /// A side that is this many times as large as all the others is right, whatever unseen ranks did.
@@ -74,10 +73,21 @@ pub const AGREED_CALLS_TO_LINE_UP: usize = 3;
 /// One counterpart that differs from a rank may itself be the odd one.
 pub const WITNESSES_OF_A_DEVIATION: usize = 2;
 
-/// A job that averages its gradients by hand may reduce this many more elements, for its metrics.
-pub const ELEMENTS_BESIDE_GRADIENTS: u64 = 64;
-/// A value that is not finite reaches the weights within this many steps, if it does at all.
-pub const STEPS_TO_REACH_THE_WEIGHTS: u32 = 8;
+/// A job that reduces one part in this many of its gradients' elements, after backward, is averaging
+/// them itself. Metrics are far fewer.
+pub const GRADIENT_PARTS_FOR_AVERAGING: u64 = 4;
+/// A scaler that starts too high overflows in up to 16 steps. This many are no longer that.
+pub const SKIPPED_STEPS_FOR_OVERFLOW: usize = 24;
+/// No scale cures a loss that is NaN, so fewer steps show that training has stopped.
+pub const SKIPPED_STEPS_FOR_BAD_LOSS: usize = 8;
+/// Format 2 stopped noting values that are not finite after this many.
+pub const NOTES_OF_FORMAT_2: usize = 64;
+/// Tensors that are closer than this share differ only in the last bits of float32.
+pub const LAST_BITS: f64 = 1e-6;
+/// What is seen in this many checks, or in this many batches, is no accident of one step.
+pub const CHECKS_FOR_A_HABIT: usize = 3;
+/// Two shuffles of fewer samples may agree by chance.
+pub const SAMPLES_OF_A_SHUFFLE: usize = 8;
 /// A GPU that adds in another order changes a tensor by less than this share, in half precision too.
 pub const ROUNDING_ERROR: f64 = 0.03;
 /// One activation that differs may be a placeholder. This many are a habit.
@@ -111,3 +121,19 @@ pub const PEERS_OF_A_NEW_WAY: usize = 8;
 pub const MOST_RANKS_COMPARED_WITH_THEIR_PAST: usize = 64;
 /// A fault in the source shows on a few ranks as well as on all.
 pub const RANKS_SEARCHED_FOR_A_SOURCE_FAULT: usize = 8;
+
+// Comparing the numbers of two runs.
+
+/// Sums of float32 that are added in another order stay this close, through many layers.
+pub const CLOSE_IN_FLOAT32: f64 = 3e-5;
+/// In a coarser type they stay within this many roundings.
+pub const ROUNDINGS_IN_FORWARD: f64 = 12.0;
+/// A gradient jumps where an activation crosses the kink of a ReLU, so it gets more room.
+pub const CLOSE_GRADIENTS_IN_FLOAT32: f64 = 2e-3;
+pub const ROUNDINGS_IN_BACKWARD: f64 = 40.0;
+/// A module, a backward pass or a step may make the error that it is given this many times larger.
+pub const GROWTH_OF_AN_ERROR: f64 = 8.0;
+/// A gradient whose elements are smaller than this share of the typical one's is measured against that.
+pub const SMALLEST_GRADIENT_SHARE: f64 = 0.3;
+/// Some optimizers work in half precision whatever the model does.
+pub const CLOSE_UPDATES: f64 = 0.1;

@@ -1,4 +1,4 @@
-"""Takes fingerprints of the first batches of a stream, which has no indices to show what each rank reads."""
+"""Takes fingerprints of the first batches of a loader, to show whether two ranks read the same."""
 
 from itertools import islice
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from tracediff._record import graphs, objects
-from tracediff._record.numbers import digests
+from tracediff._record.facts import identifier
+from tracediff._record.numbers import summaries
 from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.session import Session
 
@@ -19,16 +20,16 @@ def describe(session: Session, pass_id: int, count: int, batch: object) -> None:
     if pass_id >= _FIRST_PASSES or count > _FIRST_BATCHES or graphs.open_captures:
         return
 
-    def write(found: dict[int, digests.Digest]) -> None:
+    def write(found: dict[int, summaries.Found]) -> None:
         if found:
-            hashes = [digest.hash for _, digest in sorted(found.items())]
-            session.journal.note("batch", pass_id=pass_id, hash=digests.of_text(hashes))
+            parts = [part.summary[1:] or part.summary for _, part in sorted(found.items())]
+            session.journal.note("batch", pass_id=pass_id, hash=identifier(parts))
 
     with unseen():
         values = [plain(tensor) for tensor in _tensors(batch)]
         # A batch may differ in just the part that cannot be read.
         if all(value is not None for value in values):
-            digests.begin(session.fetches, values, write)
+            summaries.begin(session.fetches, values, write)
 
 
 def _tensors(batch: object) -> list[Any]:

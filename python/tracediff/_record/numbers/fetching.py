@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,16 +15,18 @@ from tracediff._record import errors, graphs, torch_versions
 #: A host may run far ahead of its GPU. What it asks for beyond this is left out.
 _MOST_PENDING = 1024
 _RING_BYTES, _ALIGNMENT = 4 << 20, 16
+_SECONDS_AT_EXIT = 0.25
 _DEVICES = ("cpu", "cuda", "xpu")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32)
 
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """No mode or subclass sees the ops within. If the device fails, the job must be the one to find that out."""
+    """No mode, subclass or autocast sees the ops within. If the device fails, the job must be the one to find that out."""
     with (
         torch_versions.without_torch_function(),
         torch_versions.without_torch_dispatch(),
+        torch_versions.without_autocast(),
         errors.ignoring(RuntimeError),
     ):
         yield
@@ -85,10 +88,11 @@ class Fetches:
         if start + size > _RING_BYTES:
             start, size = 0, size + _RING_BYTES - start
         if self._taken + size - self._released <= _RING_BYTES:
+            # First, since the garbage collector may begin another copy at any point.
+            self._taken += size
             copy = self._ring[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             copy.copy_(tensor, non_blocking=True)
             copied = getattr(torch, tensor.device.type).current_stream(tensor.device).record_event()
-            self._taken += size
             self._pending.append(_Pending(then, copy, copied, size))
 
     def after_all(self, then: Callable[[], None]) -> None:
@@ -96,6 +100,14 @@ class Fetches:
             then()
         elif len(self._pending) < _MOST_PENDING:
             self._pending.append(_Pending(lambda _: then()))
+
+    def collect_at_exit(self) -> None:
+        """An idle GPU answers at once. One that does not is not waited for."""
+        deadline = time.monotonic() + _SECONDS_AT_EXIT
+        self.collect()
+        while self._pending and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self.collect()
 
     def collect(self) -> None:
         """The watchdog calls this too."""

@@ -1,42 +1,36 @@
-"""Takes fingerprints of what an optimizer holds: its weights before a step, and its gradients and settings after."""
+"""Checks what an optimizer trains: the weights before some of its steps, and the gradients and settings after."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from tracediff._record import graphs, models, origins, torch_versions
-from tracediff._record.numbers import digests
-from tracediff._record.numbers.digests import Digest
+from tracediff._record import graphs, models, objects, origins, torch_versions
+from tracediff._record.facts import identifier
+from tracediff._record.numbers import selection, summaries
 from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.numbers.finite import Sightings
+from tracediff._record.numbers.selection import Described
+from tracediff._record.numbers.summaries import Found
 from tracediff._record.session import Session
 
-#: Of the parameters that the same ranks hold. Together with the size of a sample, it bounds the cost.
-_MOST_PARAMETERS = 256
 _MOST_GROUPS = 8
-_MOST_ORIGINS = 8
-
-
-class _Parameter(NamedTuple):
-    name: str
-    #: `declared`, `frozen`, `excluded`, `added` or `plain`, as `Holders` in the journal's format explains.
-    kind: str
-    #: Stands for the ranks that were declared to hold the same.
-    replicas: int
+_MOST_KINDS_OF_STEP = 16
+_BUFFERS = ("buffer", "unsaved_buffer")
 
 
 @dataclass
-class _Round:
-    step: int
-    number: int
-    parameters: list[_Parameter]
-    #: Their places among the optimizer's. A reference would keep them alive if the step raised.
-    indices: list[int]
-    #: Which of them are DTensors with replicas, whose gradients no collective need have made equal.
-    sketched: set[int]
-    weights: dict[int, Digest] = field(default_factory=dict)
+class _Check:
+    #: The first keys of the fact.
+    head: dict[str, Any]
+    described: list[Described]
+    #: A reference would keep the tensors alive if the step raised.
+    addresses: list[int]
+    had_gradient: list[bool]
+    weights: dict[int, Found] = field(default_factory=dict)
+    #: Those of the optimizers that this one's step runs.
+    inner_settings: list[list[tuple[str, str]]] = field(default_factory=list)
 
 
 @dataclass
@@ -45,62 +39,96 @@ class Fingerprints:
 
     ordinal: int
     steps: int = 0
-    #: Stands for all its weights before its first step.
-    began: int | None = None
-    _round: _Round | None = None
+    #: The next forward pass of DDP overwrites buffers that are still to be looked at.
+    has_unseen_buffers: bool = False
+    _check: _Check | None = None
+    _last: dict[int, Described] = field(default_factory=dict)
+    _version: int | None = None
+    _calls: int = 0
+    #: How often each number of calls and marks came between two steps.
+    _kinds_of_step: Counter[int] = field(default_factory=Counter)
 
     def before_step(self, session: Session, optimizer: object) -> None:
-        self._round, sightings = None, session.state(Sightings)
-        is_wanted = sightings.unexplained_step is not None and sightings.unexplained_step < session.steps
-        # A job may make a new optimizer for each step, or for each parameter.
-        is_due = digests.is_due(self.steps) and (self.steps > 0 or digests.is_due(self.ordinal))
-        if graphs.open_captures or not (is_wanted or is_due):
+        self._check, every = None, session.settings.checksum_every
+        is_whole = every > 0 and self.steps % every == 0
+        if not (self._is_due(session) or is_whole) or graphs.open_captures:
             return
-        if is_wanted:
-            sightings.unexplained_step = None
         with unseen():
-            tensors = models.stepped_by(optimizer)
-            values = [plain(tensor) if tensor.is_leaf else None for tensor in tensors]
-            chosen = _choose({index: tensors[index] for index, value in enumerate(values) if value is not None})
-            indices = list(chosen.values())
-            layouts = [torch_versions.placements_of(tensors[index]) or () for index in indices]
-            sketched = {place for place, layout in enumerate(layouts) if torch_versions.has_replicas(layout)}
-            begun = _Round(session.steps, self.steps, list(chosen), indices, sketched)
-            digests.begin(session.fetches, [values[index] for index in indices], begun.weights.update, sketched)
-            self._round = begun
+            chosen = selection.choose(session, models.stepped_by(optimizer), self.ordinal, is_whole)
+            self._last = {id(tensor): described for described, tensor in chosen}
+            self._check = self._begin(session, "step", chosen, is_whole)
+
+    def _is_due(self, session: Session) -> bool:
+        sightings, before, self._calls = session.state(Sightings), self._calls, session.journal.event_count()
+        follows_nan = sightings.unexplained_step is not None and sightings.unexplained_step < session.steps
+        if follows_nan:
+            sightings.unexplained_step = None
+        # A rare kind of step may be one that brings the replicas together.
+        kinds, kind = self._kinds_of_step, self._calls - before
+        follows_rare_step = False
+        if kind in kinds or len(kinds) < _MOST_KINDS_OF_STEP:
+            follows_rare_step = 2 * kinds[kind] <= self.steps and summaries.is_due(4 * kinds[kind])
+            kinds[kind] += 1
+        # A job may make a new optimizer for each step, or for each parameter.
+        is_due = (summaries.is_due(self.steps) or follows_rare_step) and (self.steps > 0 or summaries.is_due(self.ordinal))
+        return is_due or follows_nan
+
+    def inner_step(self, session: Session, optimizer: object) -> None:
+        if self._check is not None:
+            self._check.inner_settings.append(settings_of(optimizer, session.settings.source))
 
     def after_step(self, session: Session, optimizer: object) -> None:
-        begun, self._round = self._round, None
+        check, self._check, self._version = self._check, None, _first_version(optimizer)
         self.steps += 1
-        if begun is None or graphs.open_captures:
+        if check is None or graphs.open_captures:
             return
+        self.has_unseen_buffers = any(one.role in _BUFFERS and one.holders == "declared" for one in check.described)
         with unseen():
-            tensors = dict(enumerate(models.stepped_by(optimizer)))
-            every = {index: _gradient(tensor) for index, tensor in tensors.items()}
-            gradients = [every.get(index) for index in begun.indices]
-            common = {
-                "elements": sum(gradient.numel() for gradient in every.values() if gradient is not None),
-                "settings": _settings(optimizer, session.settings.source),
+            tensors = {id(tensor): tensor for tensor in models.stepped_by(optimizer)}
+            gradients = {address: _gradient(tensor) for address, tensor in tensors.items()}
+            check.head |= {
+                "elements": sum(gradient.numel() for gradient in gradients.values() if gradient is not None),
+                "settings": _merged(check.inner_settings) or settings_of(optimizer, session.settings.source),
                 "filled_at": origins.of(session, optimizer),
-                "origins": _origins(session, begun, tensors),
             }
-            digests.begin(session.fetches, gradients, partial(self._write, session, begun, common), begun.sketched)
+            for index, address in enumerate(check.addresses):
+                check.had_gradient[index] |= address in tensors and selection.has_gradient(tensors[address])
+            wanted = [gradients.get(address) for address in check.addresses]
+            summaries.begin(session.fetches, wanted, partial(_write, session, check), check.head["is_whole"])
 
-    def _write(self, session: Session, taken: _Round, common: dict[str, Any], gradients: dict[int, Digest]) -> None:
-        if taken.number == 0:
-            self.began = digests.of_text([digest.hash for _, digest in sorted(taken.weights.items())])
-        rows = [
-            _row(taken.parameters[index], weights, gradients.get(index))
-            for index, weights in sorted(taken.weights.items())
-        ]
-        place = {"step": taken.step, "optimizer": self.ordinal, "number": taken.number, "began": self.began}
-        session.journal.note("fingerprints", parameters=rows, **place, **common)
+    def before_broadcast(self, session: Session) -> None:
+        self.has_unseen_buffers = False
+        with unseen():
+            held = models.held()
+            buffers = [(one, held[at].tensor) for at, one in self._last.items() if at in held and one.role in _BUFFERS]
+            self._only_weights(session, "forward", buffers)
+
+    def at_end(self, session: Session, optimizer: object) -> None:
+        """The model may be gone by now, so it covers what the optimizer holds."""
+        with unseen():
+            chosen = [(self._last[id(one)], one) for one in models.stepped_by(optimizer) if id(one) in self._last]
+            self._only_weights(session, "end" if self._version == _first_version(optimizer) else "edited_end", chosen)
+
+    def _only_weights(self, session: Session, when: str, chosen: list[tuple[Described, Any]]) -> None:
+        if chosen and self.steps and not graphs.open_captures:
+            check = self._begin(session, when, chosen, session.settings.checksum_every > 0)
+            check.had_gradient = [False] * len(chosen)
+            session.fetches.after_all(partial(_write, session, check, {}))
+
+    def _begin(self, session: Session, when: str, chosen: list[tuple[Described, Any]], is_whole: bool) -> _Check:
+        head = {"when": when, "step": session.steps, "optimizer": self.ordinal, "number": self.steps, "is_whole": is_whole}
+        tensors = [tensor for _, tensor in chosen]
+        check = _Check(head, [one for one, _ in chosen], [*map(id, tensors)], [*map(selection.has_gradient, tensors)])
+        summaries.begin(session.fetches, [plain(tensor) for tensor in tensors], check.weights.update, is_whole)
+        return check
 
 
-def _row(parameter: _Parameter, weights: Digest, gradient: Digest | None) -> list[object]:
-    is_empty_table = weights.dimensions > 1 and weights.peak == 0
-    row = [*parameter, weights.hash, _size(weights.peak), None if gradient is None else gradient.hash, is_empty_table]
-    return [*row, [weights.sketch, gradient.sketch]] if weights.sketch and gradient and gradient.sketch else row
+def _write(session: Session, check: _Check, gradients: dict[int, Found]) -> None:
+    def row(index: int, weights: Found) -> list[object]:
+        gradient = gradients[index].summary if index in gradients else [] if check.had_gradient[index] else None
+        return [*check.described[index], _size(weights.peak), weights.is_uniform, weights.summary, gradient]
+
+    session.journal.note("check", tensors=[row(*pair) for pair in sorted(check.weights.items())], **check.head)
 
 
 def _size(peak: float) -> object:
@@ -108,59 +136,54 @@ def _size(peak: float) -> object:
     return {"power_of_two": math.frexp(peak)[1]} if math.isfinite(peak) else "nan" if math.isnan(peak) else "infinite"
 
 
+def _first_version(optimizer: object) -> int | None:
+    groups = objects.attributes(optimizer).get("param_groups")
+    tensors = dict.get(groups[0], "params") if type(groups) is list and groups and objects.is_a(groups[0], dict) else 0
+    return torch_versions.version_of(tensors[0]) if type(tensors) is list and tensors else None
+
+
 def _gradient(tensor: Any) -> Any:
-    if not tensor.is_leaf or tensor.grad is None:
+    if not selection.has_gradient(tensor):
         return None
-    is_laid_out_alike = torch_versions.placements_of(tensor) == torch_versions.placements_of(tensor.grad)
-    return plain(tensor.grad) if is_laid_out_alike else None
+    gradient = torch_versions.gradient_of(tensor)
+    is_laid_out_alike = torch_versions.placements_of(tensor) == torch_versions.placements_of(gradient)
+    return plain(gradient) if is_laid_out_alike else None
 
 
-def _choose(tensors: dict[int, Any]) -> dict[_Parameter, int]:
-    """In order of name, so that every rank takes the same. Those that share a name cannot be paired."""
-    layouts: dict[object, int] = {}
-    described = [(_describe(tensor, layouts), index) for index, tensor in tensors.items()]
-    counts = Counter(parameter for parameter, _ in described)
-    by_holders: dict[object, list[tuple[_Parameter, int]]] = {}
-    for parameter, index in sorted(described):
-        if counts[parameter] == 1:
-            by_holders.setdefault(parameter[1:], []).append((parameter, index))
-    return dict(pair for pairs in by_holders.values() for pair in pairs[:: math.ceil(len(pairs) / _MOST_PARAMETERS)])
+def _merged(settings: list[list[tuple[str, str]]]) -> list[tuple[str, str]]:
+    """An optimizer that extends another runs the hooks twice."""
+    distinct = [own for index, own in enumerate(settings) if own not in settings[:index]]
+    return [
+        (f"{label} of optimizer {index}" if index else label, value)
+        for index, own in enumerate(distinct)
+        for label, value in own
+    ]
 
 
-def _describe(tensor: Any, layouts: dict[object, int]) -> _Parameter:
-    name, replicas = models.describe(tensor)
-    if (layout := torch_versions.placements_of(tensor)) is not None:
-        key = (id(tensor.device_mesh), layout)
-        if key not in layouts:
-            holders = torch_versions.holders_on_mesh(tensor.device_mesh, layout)
-            layouts[key] = 0 if holders is None else digests.of_text(holders)
-        return _Parameter(name, "declared" if layouts[key] else "excluded", layouts[key])
-    if replicas is None:
-        return _Parameter(name, "plain", 0)
-    if replicas.ignores(name) or not replicas.members:
-        return _Parameter(name, "excluded", 0)
-    kind = "added" if not replicas.knows(name) else "frozen" if name in replicas.frozen else "declared"
-    return _Parameter(name, kind, replicas.members)
+def settings_of(optimizer: object, keeps_values: bool) -> list[tuple[str, str]]:
+    groups = models.parameter_groups(optimizer)
+    return [
+        (f"{name} of group {index}" if len(groups) > 1 else name, value)
+        for index, group in enumerate(groups[:_MOST_GROUPS])
+        for name, value in group_settings(optimizer, group, keeps_values).items()
+    ]
 
 
-def _origins(session: Session, taken: _Round, tensors: dict[int, Any]) -> list[tuple[str, origins.Place | None]]:
-    """Of the first parameters that DDP may not know."""
-    pairs = zip(taken.parameters, taken.indices, strict=True)
-    outside = [(name, tensors.get(index)) for (name, kind, _), index in pairs if kind in ("added", "plain")]
-    return [(name, origins.of(session, tensor, name.rpartition(".")[2])) for name, tensor in outside[:_MOST_ORIGINS]]
-
-
-def _settings(optimizer: object, keeps_values: bool) -> list[tuple[str, str]]:
-    groups, found = models.parameter_groups(optimizer), []
-    for index, group in enumerate(groups[:_MOST_GROUPS]):
-        for name, value in group.items():
-            parts = value if type(value) is tuple else (value,)
-            if type(name) is str and all(_is_number(type(part)) for part in parts):
-                text = ", ".join(f"{float(part):.15g}" for part in parts)
-                label = f"{name} of group {index}" if len(groups) > 1 else name
-                found.append((label, text if keeps_values else f"#{digests.of_text(text) % 0x10000:04x}"))
+def group_settings(optimizer: object, group: dict[str, Any], keeps_values: bool) -> dict[str, str]:
+    """A group also holds what is no setting, such as counts and caches."""
+    defaults = {name for name, _ in objects.items(objects.attributes(optimizer).get("defaults")) if type(name) is str}
+    found = {}
+    for name, value in group.items():
+        parts = [_number(part) for part in (value if type(value) in (tuple, list) and name != "params" else [value])]
+        if (name in defaults or name == "lr") and parts and None not in parts:
+            text = ", ".join(f"{part:.15g}" for part in parts)
+            found[name] = text if keeps_values else f"#{identifier(text) % 0x10000:04x}"
     return found
 
 
-def _is_number(kind: type) -> bool:
-    return kind is float or kind is int or (kind.__module__, kind.__name__) == ("numpy", "float64")
+def _number(value: Any) -> float | None:
+    kind = type(value)
+    if kind is float or kind is int or (kind.__module__, kind.__name__) == ("numpy", "float64"):
+        return float(value)
+    local = plain(value)
+    return float(local.item()) if local is not None and local.is_cpu and local.numel() == 1 else None

@@ -22,6 +22,7 @@ from tracediff._record.probes import (
     samplers,
     signals,
     spawn,
+    steps,
     symmetric_memory,
     waits,
     watching,
@@ -40,6 +41,7 @@ PROBES = (
     fsdp.PROBE,
     backward.PROBE,
     optimizers.PROBE,
+    steps.PROBE,
     loaders.PROBE,
     samplers.PROBE,
     dtensors.PROBE,
@@ -52,12 +54,12 @@ PROBES = (
 )
 
 
-def install() -> Patches:
+def install(numbers: bool) -> Patches:
     """If a probe that is not essential fails, the recording says so and goes on."""
     patches = Patches()
     for probe in PROBES:
         try:
-            if probe.install is not None:
+            if probe.install is not None and (numbers or not probe.needs_numbers):
                 probe.install(patches)
         except BaseException as error:
             if probe.is_essential or errors.is_interruption(error):

@@ -19,6 +19,7 @@ from tracediff._record.backward_graphs import BackwardGraphs
 from tracediff._record.numbers import finite
 from tracediff._record.patches import Patches, Probe
 from tracediff._record.session import Session
+from tracediff._record.steps.recorder import StepRecorder
 from tracediff._record.threads import BackwardPass, Threads, is_training_thread
 
 _UNKNOWN_GRAPH = _core.Graph([], [], False)
@@ -54,6 +55,8 @@ def _before(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Begun | None:
     if is_marked and not any(running.is_marked for running in threads.passes):
         session.journal.restart_buckets(None)
         finite.check_loss(session, args[0])
+        if session.settings.numbers:
+            session.state(StepRecorder).before_backward(session, args[0])
     threads.first_thread_trains |= threading.get_ident() == session.thread
     outermost = BackwardPass(threading.get_ident(), stack, is_marked)
     # A thread runs one outermost pass at a time, so an earlier one of its own ended unseen.
@@ -93,6 +96,8 @@ def _after(session: Session, begun: _Begun, result: object, error: BaseException
     if begun.outermost is not None and begun.outermost in passes:
         passes.remove(begun.outermost)
         _announce(session, passes)
+        if session.settings.numbers and begun.is_marked and error is None:
+            session.state(StepRecorder).after_backward(session)
     if begun.graph is not None:
         with torch_versions.without_torch_function():
             session.state(BackwardGraphs).end(session, begun.roots, begun.graph)

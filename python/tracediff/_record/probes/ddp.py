@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tracediff._record import layouts, lifecycle, marks, models, objects, torch_versions, wrapping
+from tracediff._record.numbers.optimizers import Optimizers
 from tracediff._record.patches import Patches, Probe
 from tracediff._record.session import Session
 
@@ -46,6 +47,7 @@ def _before_forward(session: Session, ddp: Any) -> None:
     replicas = models.note_ddp(ddp)
     if objects.attributes(ddp).get("find_unused_parameters") is True:
         session.describe(find_unused_parameters=True)
+    session.state(Optimizers).check_buffers(session)
     marks.mark_forward(session)
     session.state(_Forward).nodes_before = None
     if torch.is_grad_enabled():

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tracediff._record import graphs, lifecycle, torch_versions, wrapping
-from tracediff._record.numbers import digests
+from tracediff._record.facts import identifier
+from tracediff._record.numbers import summaries
 from tracediff._record.numbers.fetching import plain, unseen
 from tracediff._record.patches import Patches, Probe
 from tracediff._record.session import Session
@@ -33,19 +34,19 @@ def _declare(session: Session, tensor: Any, mesh: Any, placements: Any, is_broad
     number = counts[at]
     counts[at] += 1
     # Outside a model, such a tensor is often one that a checkpoint has yet to fill.
-    if graphs.open_captures or not digests.is_due(number) or not _is_in_module():
+    if graphs.open_captures or not summaries.is_due(number) or not _is_in_module():
         return
     with unseen():
         if (local := plain(tensor)) is None or (holders := torch_versions.holders_on_mesh(mesh, placements)) is None:
             return
-        place = {"at": at, "number": number, "step": session.steps, "replicas": digests.of_text(holders)}
+        place = {"at": at, "number": number, "step": session.steps, "replicas": identifier(holders)}
 
-        def write(found: dict[int, digests.Digest]) -> None:
+        def write(found: dict[int, summaries.Found]) -> None:
             if found:
-                session.journal.note("declared_equal", hash=found[0].hash, sketch=found[0].sketch, **place)
+                session.journal.note("replicated", summary=found[0].summary, **place)
 
         session.fetches.collect()
-        digests.begin(session.fetches, [local], write, sketched=[0])
+        summaries.begin(session.fetches, [local], write)
 
 
 def _is_in_module() -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import distributed, sampler
 
-from tracediff._record import guard, lengths, lifecycle, objects, torch_versions, wrapping
+from tracediff._record import guard, lengths, lifecycle, objects, origins, torch_versions, wrapping
 from tracediff._record.numbers import batches
 from tracediff._record.patches import Patches, Probe
 from tracediff._record.probes import samplers
@@ -31,6 +31,7 @@ class _Passes:
 
 
 def _install(patches: Patches) -> None:
+    wrapping.wrap(patches, torch_versions.LOADER_INIT, lambda args, _: args[0], _after_init)
     wrapping.wrap(patches, torch_versions.LOADER_RESET, lambda args, _: lifecycle.with_session(_reset, args[0]))
     wrapping.wrap(patches, torch_versions.LOADER_NEXT_INDEX, _iterator, _after_index)
     wrapping.wrap(patches, torch_versions.LOADER_NEXT_BATCH, _before_batch, _after_batch)
@@ -39,6 +40,16 @@ def _install(patches: Patches) -> None:
     # torch's samplers ask for the dataset's length at each pass, and this overhears the answer.
     for module in (sampler, distributed):
         patches.set(module, "len", _overheard_len)
+
+
+def _index_sampler(loader: object) -> object:
+    own = objects.attributes(loader)
+    return own.get("sampler") if own.get("batch_sampler") is None else own["batch_sampler"]
+
+
+def _after_init(session: Session, loader: object, result: object, error: BaseException | None) -> None:
+    # An iterator knows its loader's sampler, and not the loader.
+    origins.note(session, _index_sampler(loader), "loader")
 
 
 def _reset(session: Session, iterator: object) -> None:
@@ -54,9 +65,8 @@ def _overheard_len(sized: Any) -> int:
 
 
 def _after_length(session: Session, loader: object, length: object, error: BaseException | None) -> None:
-    own = objects.attributes(loader)
     if type(length) is int:
-        lengths.remember(own.get("sampler") if own.get("batch_sampler") is None else own["batch_sampler"], length)
+        lengths.remember(_index_sampler(loader), length)
 
 
 def _iterator(args: tuple[Any, ...], kwargs: object) -> Any:
@@ -76,6 +86,8 @@ def _pass_of(session: Session, iterator: object) -> _Pass:
     place = (*((frame.f_code.co_filename, frame.f_lineno) for frame in session.journal.user_frames(1)), length)
     name = type(objects.attributes(loader.index_sampler).get("sampler", loader.index_sampler)).__name__
     session.journal.begin_pass(state.count, state.begun_at[place], length, name if loader.is_indexed else "")
+    if (made_at := origins.of(session, loader.index_sampler, "loader")) is not None:
+        session.journal.note("loader", pass_id=state.count, at=made_at)
     samplers.describe(session, state.count, loader.index_sampler)
     begun = state.of_iterator.set(iterator, _Pass(state.count, loader.batches_yielded <= 1))
     state.count += 1
@@ -105,7 +117,7 @@ def _after_batch(session: Session, begun: tuple[object, int], batch: object, err
             session.journal.mark("batch", (time.monotonic_ns() - began_ns) // 1000, None)
         if not loader.is_indexed:
             session.journal.samples(current.id, [])
-            batches.describe(session, current.id, loader.batches_yielded, batch)
+        batches.describe(session, current.id, loader.batches_yielded, batch)
     # Some trainers stop at the length, and never see the iterator end.
     is_last = loader.is_indexed and loader.batches_yielded == lengths.known(loader.index_sampler)
     if current.whole and (type(error) is StopIteration or is_last):
@@ -115,7 +127,7 @@ def _after_batch(session: Session, begun: tuple[object, int], batch: object, err
 PROBE = Probe(
     "data loaders",
     install=_install,
-    changes="Wraps `DataLoader.__len__`, three methods of its iterator and the loop of its workers. It gives the "
+    changes="Wraps the constructor and `__len__` of `DataLoader`, three methods of its iterator and the loop of its workers. It gives the "
     "modules of torch's samplers a `len` that overhears the dataset's length.",
     noticeable="A traceback through it has one more frame. Each worker has one more thread, which looks once a "
     "second for a fetch that lasts long.",

@@ -36,6 +36,7 @@ def _note_origin(session: Session, parameter: object, name: str) -> None:
 @guard.never_compiled
 def _note_buffer(module: object, name: str, value: object) -> None:
     if not is_dynamo_compiling():
+        guard.shielded(models.note_module, module)
         lifecycle.recording(layouts.note_buffer, module, name)
 
 

@@ -3,7 +3,7 @@
 from torch.utils.data import DistributedSampler
 
 from tracediff._record import lifecycle, objects, origins, torch_versions, wrapping
-from tracediff._record.numbers.digests import of_text
+from tracediff._record.facts import identifier
 from tracediff._record.patches import Patches, Probe
 from tracediff._record.session import Session
 
@@ -25,7 +25,7 @@ def describe(session: Session, pass_id: int, sampler: object) -> None:
     seed, epoch = own.get("seed"), own.get("epoch")
     if own.get("shuffle") is True and type(seed) is int and type(epoch) is int:
         at = origins.of(session, sampler)
-        session.journal.note("shuffle", pass_id=pass_id, seed=of_text(seed), epoch=of_text(epoch), at=at)
+        session.journal.note("shuffle", pass_id=pass_id, seed=identifier(seed), epoch=identifier(epoch), at=at)
 
 
 PROBE = Probe(

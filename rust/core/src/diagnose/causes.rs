@@ -129,6 +129,39 @@ pub fn of_innermost(job: &AlignedJob, ranks: &[impl InTrace]) -> Vec<Link> {
     on_stack(job, ranks).into_iter().take(1).collect()
 }
 
+/// The update that made two sides' numbers differ, within some of each one's events.
+pub fn of_update(
+    job: &AlignedJob,
+    blame: &Blame<TraceId>,
+    events: impl Fn(TraceId) -> std::ops::Range<usize>,
+    what: chain::Updated,
+) -> Vec<Link> {
+    let windows = [blame.odd[0], blame.rest[0]].map(events);
+    chain::of_update(
+        job,
+        [&points(&blame.odd), &points(&blame.rest)],
+        &windows,
+        what,
+    )
+}
+
+/// The line that made an optimizer step.
+pub fn of_step(job: &AlignedJob, trace: TraceId, step: u32) -> Vec<Link> {
+    let mark = job
+        .log(trace)
+        .and_then(|log| log.mark_at(*log.step_positions().range(..=step).next_back()?.1));
+    of_frame(mark.and_then(|mark| job.trace(trace).stream.sites[mark.site].user_frame()))
+}
+
+/// Lines that explain nothing by themselves.
+pub fn of_lines<'a>(lines: impl IntoIterator<Item = &'a Option<crate::model::Line>>) -> Vec<Link> {
+    lines
+        .into_iter()
+        .flatten()
+        .map(|line| Link::new(line.clone(), LinkKind::Call))
+        .collect()
+}
+
 /// The line of a call into torch.
 pub fn of_frame(frame: Option<&Frame>) -> Vec<Link> {
     Vec::from_iter(frame.map(|frame| Link::new(frame.place(), LinkKind::Call)))

@@ -2,7 +2,7 @@
 
 use crate::diagnose::Blame;
 use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, replicas};
+use crate::evidence::{AlignedJob, drift};
 use crate::model::{CallRef, InTrace, Rank, TraceId};
 use crate::report::{BackwardDifference, Collective, Severity, Side};
 use crate::wording::{Remedy, calls};
@@ -115,7 +115,7 @@ impl Draft {
     pub fn error_if_replicas_parted(mut self, job: &AlignedJob) -> Self {
         if self
             .step
-            .is_some_and(|step| replicas::drifted_after(job, step))
+            .is_some_and(|step| drift::drifted_after(job, step))
         {
             self.severity = Severity::Error;
         }

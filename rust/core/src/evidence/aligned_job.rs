@@ -7,6 +7,7 @@ use index_vec::IndexVec;
 
 use super::chain::Execution;
 use super::outcome::{self, Outcome};
+use super::parallelism::Parallelism;
 use super::source_code::SourceCode;
 use super::timeouts;
 use crate::align::{Alignment, Group, Waits};
@@ -35,6 +36,7 @@ pub struct AlignedJob {
     pub waits: Waits,
     pub expect_ranks: Option<u32>,
     source_code: SourceCode,
+    parallelism: OnceLock<Parallelism>,
     executions: IndexVec<TraceId, OnceLock<Box<Execution>>>,
 }
 
@@ -66,6 +68,7 @@ impl AlignedJob {
         let waits = Waits::new(&job, &alignment, &gone);
         Self {
             source_code: SourceCode::default(),
+            parallelism: OnceLock::new(),
             executions: job.traces.iter().map(|_| OnceLock::new()).collect(),
             job,
             run,
@@ -78,6 +81,10 @@ impl AlignedJob {
 
     pub fn group_of(&self, call: CallRef) -> &Group {
         self.alignment.group_of(self, call)
+    }
+
+    pub fn parallelism(&self) -> &Parallelism {
+        self.parallelism.get_or_init(|| Parallelism::of(self))
     }
 
     pub fn syntax(&self, file: &Text) -> Arc<Syntax> {

@@ -1,325 +1,284 @@
-//! Compares the fingerprints of weights that should be equal, and finds where they first were not.
+//! Pairs the ranks' fingerprints: which are copies of one tensor, and which were taken at one moment.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use index_vec::IndexVec;
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{AlignedJob, largest_first};
+use super::{AlignedJob, Outcome, largest_first};
 use crate::model::{
-    CallRef, CallView, Event, EventLog, Fingerprint, GroupId, Holders, MarkKind, Op, Purpose, Role,
-    Round, Size, TraceId, total_elements,
+    Event, EventLog, Fingerprint, Holders, MarkKind, Purpose, Round, Size, TensorRole, TraceId,
+    When, sorted,
 };
-use crate::thresholds::{ELEMENTS_BESIDE_GRADIENTS, MODEL_PARTS_FOR_RESYNC, ROUNDING_ERROR};
+use crate::thresholds::LAST_BITS;
 
-/// Why some ranks should hold the same weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum ReplicaKind {
+/// More tensors that two stages began with alike come from one seed, and not from tying.
+const MOST_TIED_TENSORS: usize = 1;
+
+/// Why some ranks' tensors are compared. The number stands for those ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scope {
     Declared(u64),
-    /// They began with these weights, and the job reduces all their gradients on this group.
-    ManuallyAveraged(u64, GroupId),
+    /// It was put into their DDP model too late.
+    Added(u64),
+    /// They average gradients, and their tensors have one name.
+    DataParallel(usize),
+    /// They split layers, and their tensors have one name.
+    SplitLayers(usize),
+    /// They are stages of a pipeline, and began with this one tensor alike.
+    Tied(usize, u32),
 }
 
-/// Ranks can make different numbers of steps, as under DDP's `join`. So a round is placed by DDP's
-/// latest reduction, and by the steps since that.
-type Moment = (Option<u32>, u32);
-
-/// The rounds that some replicas took at one moment.
-#[derive(Clone)]
-pub struct Check<'a> {
-    pub bond: ReplicaKind,
-    pub rounds: Vec<(TraceId, &'a Round)>,
+/// One rank's tensor in one round.
+#[derive(Clone, Copy)]
+pub struct Replica<'a> {
+    pub trace: TraceId,
+    pub round: &'a Round,
+    pub tensor: &'a Fingerprint,
 }
 
-pub struct Drift<'a> {
-    pub check: Check<'a>,
-    /// The check before it, at which they were equal.
-    pub agreed: Option<Check<'a>>,
-    pub parameters: Vec<&'a str>,
+/// The copies of one tensor at one moment.
+#[derive(Clone, Default)]
+pub struct Check<'a>(pub Vec<Replica<'a>>);
+
+/// The checks of one tensor, earliest first.
+pub struct Series<'a> {
+    pub scope: Scope,
+    pub checks: Vec<Check<'a>>,
 }
 
-impl<'a> Check<'a> {
-    pub fn first(&self) -> &'a Round {
-        self.rounds[0].1
-    }
-
-    /// The ranks that agree on something, most first.
-    pub fn sides<K: Ord>(&self, of: impl Fn(&'a Round) -> K) -> Vec<Vec<TraceId>> {
-        let mut alike: BTreeMap<K, Vec<TraceId>> = BTreeMap::new();
-        for &(trace, round) in &self.rounds {
-            alike.entry(of(round)).or_default().push(trace);
-        }
-        let mut sides: Vec<_> = alike.into_values().collect();
-        sides.sort();
-        largest_first(sides)
-    }
-
-    fn covers(&self, parameter: &Fingerprint) -> bool {
-        match self.bond {
-            ReplicaKind::Declared(replicas) => parameter.holders == Holders::Declared(replicas),
-            ReplicaKind::ManuallyAveraged(..) => parameter.holders == Holders::Unknown,
-        }
-    }
-
-    /// How far the weights and the gradients of each rank are from those of the first.
-    fn distances(&self) -> impl Iterator<Item = f64> {
-        let others = self.rounds[1..].iter();
-        let pairs =
-            others.flat_map(|(_, round)| round.parameters.iter().zip(&self.first().parameters));
-        let sketches = pairs
-            .filter(|(own, first)| own.name == first.name && self.covers(own))
-            .filter_map(|(own, first)| own.sketches.zip(first.sketches));
-        sketches
-            .flat_map(|(own, first)| [0, 1].map(|part| own[part].relative_distance(first[part])))
-    }
-
-    /// The parameters whose hashes differ. NaN has many patterns of bits, so it is not compared.
-    pub fn differing(&self, hash: impl Fn(&Fingerprint) -> Option<u32>) -> Vec<&'a str> {
-        let differs = |&(index, own): &(usize, &Fingerprint)| {
-            let all = self
-                .rounds
-                .iter()
-                .filter_map(|(_, round)| round.parameters.get(index));
-            let mut same = all.filter(|other| other.name == own.name && other.size != Size::Nan);
-            let first = same.next().map(&hash);
-            self.covers(own) && same.any(|other| Some(hash(other)) != first)
-        };
-        let all = self.first().parameters.iter().enumerate();
-        all.filter(differs).map(|(_, own)| &*own.name).collect()
-    }
+/// Ranks can make different numbers of steps, as under DDP's `join`, or step optimizers of their own.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Moment {
+    /// DDP's latest reduction, and the steps since.
+    AfterReduction(u32, u32),
+    /// Which of the optimizers that the tensor has had, and its step.
+    OfOptimizer(usize, u32, When),
+    End,
 }
 
 pub fn rounds(job: &AlignedJob, trace: TraceId) -> &[Round] {
     job.log(trace).map_or(&[], |log| &log.numbers.rounds)
 }
 
-/// What a rank did on its way to one optimizer step.
-#[derive(Default)]
-struct Step {
-    moment: Option<Moment>,
-    /// The elements that the job itself reduced on each group, since backward began.
-    reduced: FxHashMap<GroupId, u64>,
+impl<'a> Check<'a> {
+    pub fn round(&self) -> &'a Round {
+        self.0[0].round
+    }
+
+    pub fn tensor(&self) -> &'a Fingerprint {
+        self.0[0].tensor
+    }
+
+    pub fn traces(&self) -> Vec<TraceId> {
+        self.0.iter().map(|own| own.trace).collect()
+    }
+
+    /// How far the farthest copy is from the first, as a share of their size.
+    pub fn spread(&self) -> f64 {
+        let distances = self
+            .0
+            .iter()
+            .map(|own| own.tensor.weights.relative_distance(&self.tensor().weights));
+        distances.fold(0.0, f64::max)
+    }
+
+    pub fn is_apart(&self) -> bool {
+        self.spread() > LAST_BITS
+    }
+
+    /// The same for the gradients, if each rank has one that could be read.
+    pub fn gradient_spread(&self) -> Option<f64> {
+        let known = |tensor: &Fingerprint| tensor.gradient.filter(crate::model::Summary::is_known);
+        let first = known(self.tensor())?;
+        self.0.iter().try_fold(0.0, |most: f64, own| {
+            Some(most.max(known(own.tensor)?.relative_distance(&first)))
+        })
+    }
+
+    /// The ranks that agree on something, most first.
+    pub fn sides<K: Ord>(&self, of: impl Fn(&Replica<'a>) -> K) -> Vec<Vec<TraceId>> {
+        let mut alike: BTreeMap<K, Vec<TraceId>> = BTreeMap::new();
+        for own in &self.0 {
+            alike.entry(of(own)).or_default().push(own.trace);
+        }
+        largest_first(sorted(alike.into_values()))
+    }
+
+    /// The ranks that have each version of the weights, most first.
+    pub fn versions(&self) -> Vec<Vec<TraceId>> {
+        self.sides(|own| {
+            let is_alike = |other: &Replica| {
+                other.tensor.weights.relative_distance(&own.tensor.weights) <= LAST_BITS
+            };
+            self.0.iter().position(is_alike)
+        })
+    }
+
+    /// A rank's events from an earlier check's step up to this one's.
+    pub fn events_since(
+        &self,
+        job: &AlignedJob,
+        trace: TraceId,
+        earlier: Option<&Self>,
+    ) -> Range<usize> {
+        let Some(log) = job.log(trace) else {
+            return 0..0;
+        };
+        let steps = log.step_positions();
+        let position = |check: &Self| {
+            let own = check.0.iter().find(|own| own.trace == trace)?;
+            steps.get(&own.round.taken_at).copied()
+        };
+        earlier.and_then(position).unwrap_or(0)..position(self).unwrap_or(log.events.len())
+    }
 }
 
-fn steps(job: &AlignedJob, trace: TraceId, log: &EventLog) -> FxHashMap<u32, Step> {
-    let mut wanted: FxHashMap<u32, Step> = FxHashMap::default();
-    wanted.extend(
-        log.numbers
-            .rounds
-            .iter()
-            .map(|round| (round.taken_at, Step::default())),
-    );
-    let (mut reduction, mut steps_since, mut is_reducing) = (None, 0, false);
-    let mut reduced: FxHashMap<GroupId, u64> = FxHashMap::default();
+/// For each optimizer step that follows a reduction of DDP's.
+fn moments(job: &AlignedJob, trace: TraceId, log: &EventLog) -> FxHashMap<u32, Moment> {
+    let wanted = sorted(log.numbers.rounds.iter().map(|round| round.taken_at));
+    let (mut found, mut reduction, mut steps_since) = (FxHashMap::default(), None, 0);
     for &event in &log.events {
         match event {
             Event::Call(id) => {
                 let call = job.trace(trace).call(id);
                 if matches!(call.site().purpose, Some(Purpose::DdpBucket { .. })) {
                     (reduction, steps_since) = (Some(call.seq), 0);
-                } else if is_reducing && call.op() == Op::AllReduce && !call.site().is_by_wrapper()
-                {
-                    let sum = reduced
-                        .entry(job.group_of(CallRef::new(trace, id)).id)
-                        .or_default();
-                    *sum = sum.saturating_add(total_elements(call.signature().payload()));
                 }
             }
-            Event::Mark(id) => match log.marks[id].kind {
-                MarkKind::Backward(_) => is_reducing = wanted.contains_key(&log.marks[id].step),
-                MarkKind::Step { .. } => {
-                    if let Some(step) = wanted.get_mut(&log.marks[id].step) {
-                        step.moment = reduction.map(|_| (reduction, steps_since));
-                        step.reduced = std::mem::take(&mut reduced);
-                    }
-                    (steps_since, is_reducing) = (steps_since + 1, false);
+            Event::Mark(id) if matches!(log.marks[id].kind, MarkKind::Step { .. }) => {
+                let step = log.marks[id].step;
+                if let (Some(seq), Ok(_)) = (reduction, wanted.binary_search(&step)) {
+                    found.insert(step, Moment::AfterReduction(seq, steps_since));
                 }
-                _ => {}
-            },
+                steps_since += 1;
+            }
             _ => {}
         }
     }
-    wanted
+    found
 }
 
-/// The group on which most steps reduced just as many elements as had a gradient.
-fn averaging_group(rounds: &[&Round], steps: &FxHashMap<u32, Step>) -> Option<GroupId> {
-    let mut votes: BTreeMap<GroupId, usize> = BTreeMap::new();
-    for round in rounds.iter().filter(|round| round.elements > 0) {
-        let all = round.elements..=round.elements.saturating_add(ELEMENTS_BESIDE_GRADIENTS);
-        for (&group, elements) in &steps[&round.taken_at].reduced {
-            *votes.entry(group).or_default() += usize::from(all.contains(elements));
+/// The tensors of a rank's first round that no initialisation by a constant could have made.
+fn distinctive(job: &AlignedJob, trace: TraceId) -> impl Iterator<Item = &Fingerprint> {
+    let first = rounds(job, trace).first().filter(|round| round.number == 0);
+    let all = first.into_iter().flat_map(|round| &round.tensors);
+    all.filter(|own| !own.is_uniform && !own.role.is_buffer() && own.role != TensorRole::Loose)
+}
+
+/// Each tensor that some stages of a pipeline began with alike, while all their others differ.
+fn tied(job: &AlignedJob) -> FxHashMap<(TraceId, u32), Scope> {
+    let peers = job.parallelism();
+    let mut holders: FxHashMap<(usize, u32), Vec<(TraceId, u32)>> = FxHashMap::default();
+    for trace in job.trace_ids() {
+        for own in distinctive(job, trace) {
+            if let Some(pipeline) = peers.pipeline[trace] {
+                holders
+                    .entry((pipeline, own.weights.hash()))
+                    .or_default()
+                    .push((trace, own.track));
+            }
         }
     }
-    let majority = votes
-        .into_iter()
-        .find(|&(_, count)| 2 * count > rounds.len());
-    majority.map(|(group, _)| group)
+    holders.retain(|_, all| all.iter().any(|own| own.0 != all[0].0));
+    let mut shared: FxHashMap<TraceId, usize> = FxHashMap::default();
+    for &(trace, _) in holders.values().flatten() {
+        *shared.entry(trace).or_default() += 1;
+    }
+    let stands_alone = |&(trace, _): &(TraceId, u32)| {
+        shared[&trace] <= MOST_TIED_TENSORS
+            && distinctive(job, trace).count() > 2 * MOST_TIED_TENSORS
+    };
+    holders.retain(|_, all| all.iter().all(stands_alone));
+    let scopes = holders.into_iter().flat_map(|((pipeline, hash), all)| {
+        all.into_iter()
+            .map(move |own| (own, Scope::Tied(pipeline, hash)))
+    });
+    scopes.collect()
 }
 
-/// Each series is of one optimizer's weights on one set of ranks, earliest first.
-pub fn series(job: &AlignedJob) -> Vec<Vec<Check<'_>>> {
-    let mut all: BTreeMap<(Option<u32>, ReplicaKind), BTreeMap<Moment, Check>> = BTreeMap::new();
+fn scopes(job: &AlignedJob, trace: TraceId, own: &Fingerprint) -> [Option<Scope>; 2] {
+    let peers = job.parallelism();
+    match own.holders {
+        Holders::Declared(replicas) => [Some(Scope::Declared(replicas)), None],
+        Holders::Added(replicas) => [Some(Scope::Added(replicas)), None],
+        Holders::Unknown => [
+            peers.data[trace].map(Scope::DataParallel),
+            peers.layers[trace].map(Scope::SplitLayers),
+        ],
+        Holders::Sharded | Holders::Excluded => [None, None],
+    }
+}
+
+/// Every tensor that two ranks or more have a copy of.
+pub fn series(job: &AlignedJob) -> Vec<Series<'_>> {
+    // By scope, name and shape, and by how many such tensors the rank had before.
+    type Key<'a> = (Scope, &'a str, u32, usize);
+    let mut all: IndexMap<Key, BTreeMap<Moment, Check>, FxBuildHasher> = IndexMap::default();
+    let tied = tied(job);
     for trace in job.trace_ids() {
-        // A communication hook may let replicas part on purpose.
-        let is_compared = |log: &&EventLog| !log.setup.comm_hook && !log.numbers.rounds.is_empty();
-        let Some(log) = job.log(trace).filter(is_compared) else {
+        let Some(log) = job.log(trace).filter(|log| !log.numbers.rounds.is_empty()) else {
             continue;
         };
-        let steps = steps(job, trace, log);
-        let mut by_optimizer: BTreeMap<Option<u32>, Vec<&Round>> = BTreeMap::new();
+        let moments = moments(job, trace, log);
+        let mut tracks: FxHashMap<(Scope, &str, u32), Vec<u32>> = FxHashMap::default();
+        let mut optimizers: FxHashMap<u32, Vec<Option<u32>>> = FxHashMap::default();
         for round in &log.numbers.rounds {
-            by_optimizer.entry(round.optimizer).or_default().push(round);
-        }
-        for (optimizer, rounds) in by_optimizer {
-            let group = averaging_group(&rounds, &steps);
-            for round in rounds {
-                let moment = steps[&round.taken_at].moment.unwrap_or((None, round.step));
-                for bond in bonds(round, group) {
-                    let checks = all.entry((optimizer, bond)).or_default();
-                    let rounds = Vec::new();
-                    let check = checks.entry(moment).or_insert(Check { bond, rounds });
-                    if check.rounds.last().is_none_or(|&(last, _)| last != trace) {
-                        check.rounds.push((trace, round));
+            for tensor in round.tensors.iter().filter(|own| own.size != Size::Nan) {
+                let optimizer =
+                    place_in(optimizers.entry(tensor.track).or_default(), round.optimizer);
+                let moment = match (round.when, moments.get(&round.taken_at)) {
+                    (When::End | When::EditedEnd, _) if job.outcome(trace) != Outcome::Finished => {
+                        continue;
                     }
-                }
-            }
-        }
-    }
-    let mut series: Vec<Vec<Check>> = Vec::new();
-    for checks in all.into_values() {
-        let mut shared: Vec<_> = checks
-            .into_values()
-            .filter(|check| check.rounds.len() > 1)
-            .collect();
-        shared.sort_by_key(|check| check.first().step);
-        series.extend(Some(shared).filter(|shared| !shared.is_empty()));
-    }
-    series
-}
-
-fn bonds(round: &Round, averaging_group: Option<GroupId>) -> Vec<ReplicaKind> {
-    let bond = |parameter: &Fingerprint| match parameter.holders {
-        Holders::Declared(replicas) => Some(ReplicaKind::Declared(replicas)),
-        Holders::Unknown => Some(ReplicaKind::ManuallyAveraged(
-            round.began?,
-            averaging_group?,
-        )),
-        _ => None,
-    };
-    crate::model::sorted(round.parameters.iter().filter_map(bond))
-}
-
-/// The earliest divergence of replicas that the job did nothing to mend.
-pub fn first_drift(job: &AlignedJob) -> Option<Drift<'_>> {
-    let drifts = series(job)
-        .into_iter()
-        .filter_map(|checks| drift(job, &checks));
-    drifts.min_by_key(|drift| drift.check.first().step)
-}
-
-/// Whether replicas are proven to differ after a step.
-pub fn drifted_after(job: &AlignedJob, step: u32) -> bool {
-    first_drift(job).is_some_and(|drift| drift.check.first().step >= step)
-}
-
-fn drift<'a>(job: &AlignedJob, checks: &[Check<'a>]) -> Option<Drift<'a>> {
-    let differing = |check: &Check<'a>| check.differing(|parameter| Some(parameter.weights));
-    let is_finite = |check: &&Check| {
-        let mut all = check.rounds.iter().flat_map(|(_, round)| &round.parameters);
-        all.all(|parameter| parameter.size != Size::Nan)
-    };
-    let checks: Vec<&Check> = checks.iter().take_while(is_finite).collect();
-    let index = checks
-        .iter()
-        .position(|check| !differing(check).is_empty())?;
-    let came_together = checks[index..]
-        .iter()
-        .any(|check| differing(check).is_empty());
-    let is_harmless = came_together || is_only_rounding(&checks, index);
-    (!is_harmless && !shares_weights(job, checks[index])).then(|| Drift {
-        check: checks[index].clone(),
-        agreed: index.checked_sub(1).map(|earlier| checks[earlier].clone()),
-        parameters: differing(checks[index]),
-    })
-}
-
-/// The gradients differed before the weights did, and neither ever differed by more than rounding.
-fn is_only_rounding(checks: &[&Check], first_apart: usize) -> bool {
-    let gradients_differ = |check: &&Check| !check.differing(|own| own.gradient).is_empty();
-    let has_one_setting = |check: &&Check| check.sides(|round| &round.settings).len() == 1;
-    let mut distances = checks.iter().flat_map(|check| check.distances()).peekable();
-    first_apart > 0
-        && checks[..=first_apart].iter().any(gradients_differ)
-        && checks.iter().all(has_one_setting)
-        && distances.peek().is_some()
-        && distances.all(|distance| distance < ROUNDING_ERROR)
-}
-
-/// Local SGD lets replicas part, and between two later steps exchanges as much as the model holds.
-fn shares_weights(job: &AlignedJob, check: &Check) -> bool {
-    let (trace, round) = check.rounds[0];
-    let Some(log) = job.log(trace) else {
-        return false;
-    };
-    let (mut exchanged, mut elements, mut steps) = (0u64, round.elements, None);
-    let mut is_for_gradients = false;
-    for &event in &log.events {
-        match event {
-            Event::Mark(id) => match log.marks[id].kind {
-                MarkKind::Backward(_) => {
-                    is_for_gradients = matches!(check.bond, ReplicaKind::ManuallyAveraged(..))
-                }
-                MarkKind::Step {
-                    replicated_elements,
-                } => {
-                    (exchanged, is_for_gradients) = (0, false);
-                    (steps, elements) = (
-                        Some(log.marks[id].step.saturating_add(1)),
-                        elements.max(replicated_elements),
+                    (When::End | When::EditedEnd, _) => Moment::End,
+                    (When::Step, Some(&moment)) => moment,
+                    _ => Moment::OfOptimizer(optimizer, round.number, round.when),
+                };
+                let by_name = scopes(job, trace, tensor)
+                    .into_iter()
+                    .flatten()
+                    .map(|scope| (scope, &*tensor.name));
+                let by_content = tied.get(&(trace, tensor.track)).map(|&scope| (scope, ""));
+                for (scope, name) in by_name.chain(by_content) {
+                    let earlier = place_in(
+                        tracks.entry((scope, name, tensor.shape)).or_default(),
+                        tensor.track,
                     );
-                }
-                _ => {}
-            },
-            Event::Call(id) if steps >= Some(round.step) && !is_for_gradients => {
-                exchanged = exchanged.saturating_add(shared_elements(job.trace(trace).call(id)));
-                if exchanged > 0 && exchanged.saturating_mul(MODEL_PARTS_FOR_RESYNC) >= elements {
-                    return true;
+                    let check = all
+                        .entry((scope, name, tensor.shape, earlier))
+                        .or_default()
+                        .entry(moment)
+                        .or_default();
+                    check.0.pop_if(|last| last.trace == trace);
+                    check.0.push(Replica {
+                        trace,
+                        round,
+                        tensor,
+                    });
                 }
             }
-            _ => {}
         }
     }
-    false
+    let series = all.into_iter().map(|((scope, ..), checks)| {
+        let mut checks: Vec<Check> = checks
+            .into_values()
+            .filter(|check| check.0.len() > 1)
+            .collect();
+        checks.sort_by_key(|check| (check.round().step, check.round().when));
+        Series { scope, checks }
+    });
+    series.filter(|series| !series.checks.is_empty()).collect()
 }
 
-/// What a model exchanges within its own passes is activations, and not weights.
-fn shared_elements(call: CallView) -> u64 {
-    let site = call.site();
-    let is_in_pass =
-        !site.autograd_node.is_empty() || site.is_within(Role::ModuleCall) || site.is_by_wrapper();
-    match call.op() {
-        Op::AllReduce | Op::Broadcast if !is_in_pass => total_elements(call.signature().payload()),
-        _ => 0,
-    }
+/// Adds the value if it is new.
+fn place_in<T: PartialEq>(known: &mut Vec<T>, value: T) -> usize {
+    known
+        .iter()
+        .position(|own| *own == value)
+        .unwrap_or_else(|| {
+            known.push(value);
+            known.len() - 1
+        })
 }
-
-impl Check<'_> {
-    /// For each of its ranks, the events from an earlier check's step up to this one's.
-    pub fn events_since(&self, job: &AlignedJob, earlier: Option<&Self>) -> Windows {
-        let mut windows: Windows = index_vec::index_vec![0..0; job.traces.len()];
-        for &(trace, round) in &self.rounds {
-            let Some(log) = job.log(trace) else { continue };
-            let positions = log.step_positions();
-            let mut before = earlier.iter().flat_map(|check| &check.rounds);
-            let before = before.find(|&&(own, _)| own == trace);
-            let start = before.and_then(|(_, round)| positions.get(&round.taken_at));
-            let end = positions.get(&round.taken_at).copied();
-            windows[trace] = start.copied().unwrap_or(0)..end.unwrap_or(log.events.len());
-        }
-        windows
-    }
-}
-
-pub type Windows = IndexVec<TraceId, Range<usize>>;

@@ -104,7 +104,11 @@ pub struct LoaderPass {
     pub batches: u32,
     pub finished: bool,
     pub shuffle: Option<Shuffle>,
-    /// Their fingerprints, for a dataset that has no indices.
+    /// The line that made the loader.
+    pub made_at: Option<Line>,
+    /// The optimizer steps that were made meanwhile.
+    pub steps: Range<u32>,
+    /// Equal for equal batches.
     pub first_batches: Vec<u64>,
 }
 

@@ -17,6 +17,8 @@ mod signals;
 mod signature;
 mod site;
 mod source;
+mod steps;
+mod summary;
 mod timeout;
 mod trace;
 mod value;
@@ -44,7 +46,8 @@ pub use ids::{
 pub use job::{CallRef, InTrace, Job, Point, points, traces};
 pub use job_facts::{Cancellation, JobFacts, NetworkError, NetworkErrorKind, RankNaming, Unranked};
 pub use numbers::{
-    Declaration, Fingerprint, Holders, Layout, NotFinite, Numbers, Round, Shuffle, Size, Sketch,
+    Declaration, Fingerprint, Holders, Layout, Loss, NotFinite, Numbers, Round, Shuffle, Size,
+    TensorRole, When,
 };
 pub use pairing::{Difference, difference, transfer_difference};
 pub use problem::{FileProblem, Gap};
@@ -56,6 +59,8 @@ pub use signals::{
 pub use signature::{EXTERNAL_BACKEND, Op, Signature, Tensor, split_elements, total_elements};
 pub use site::{Frame, Line, LoopKey, Purpose, Site, Text};
 pub use source::{Shows, Source};
+pub use steps::{Entry, Flag, RankNumbers, Row, Stage, SummarisedStep};
+pub use summary::{SUMMARY_LENGTH, Summary};
 pub use timeout::{Pause, Timeout};
 pub use trace::{
     AutogradEvent, Counters, DEFAULT_GROUP, GroupView, Identity, Kernel, Limits, Timing, Trace,

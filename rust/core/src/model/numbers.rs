@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Line, Text};
+use super::{Line, Summary, Text};
 
 /// Who else should hold a parameter. A number stands for a set of ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -11,7 +11,9 @@ pub enum Holders {
     Declared(u64),
     /// It was put into a model after DDP had wrapped that.
     Added(u64),
-    /// It is a shard, or DDP was told to ignore it.
+    /// It is a DTensor of which each rank has another part.
+    Sharded,
+    /// DDP was told to ignore it.
     Excluded,
     Unknown,
 }
@@ -25,66 +27,123 @@ pub enum Size {
     Unknown,
 }
 
-/// A few random projections of a tensor on a GPU, whose kernels may add in any order. Unlike a hash,
-/// it shows how much two tensors differ.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Sketch(pub [f64; 4]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TensorRole {
+    /// A module's parameter that the optimizer holds.
+    Stepped,
+    /// One that it does not hold, and that requires a gradient.
+    Unstepped,
+    /// One that requires no gradient.
+    Fixed,
+    /// The optimizer holds it, and no module does.
+    Loose,
+    /// A buffer of floats that a checkpoint holds.
+    Buffer,
+    UnsavedBuffer,
+    /// A buffer of a normalization layer.
+    Statistic,
+    /// A buffer of integers.
+    Counter,
+}
 
-impl Sketch {
-    /// An estimate of the distance between the tensors, as a share of their size.
-    pub fn relative_distance(self, other: Self) -> f64 {
-        let norm = |values: [f64; 4]| values.into_iter().fold(0.0, f64::hypot);
-        let difference = std::array::from_fn(|index| self.0[index] - other.0[index]);
-        norm(difference) / norm(self.0).max(norm(other.0)).max(f64::MIN_POSITIVE)
+impl TensorRole {
+    pub fn is_buffer(self) -> bool {
+        matches!(
+            self,
+            Self::Buffer | Self::UnsavedBuffer | Self::Statistic | Self::Counter
+        )
+    }
+
+    pub fn is_stepped(self) -> bool {
+        matches!(self, Self::Stepped | Self::Loose)
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub name: Text,
+    pub role: TensorRole,
     pub holders: Holders,
     /// It required no gradient when DDP wrapped it, so DDP never reduces one for it.
     pub was_frozen: bool,
-    pub weights: u32,
+    /// The same in each of the rank's rounds that has this tensor.
+    pub track: u32,
+    /// Stands for its shape.
+    pub shape: u32,
+    pub elements: u64,
+    pub is_matrix: bool,
+    pub made_at: Option<Line>,
     pub size: Size,
-    pub gradient: Option<u32>,
-    /// It has rows, and its largest element is zero.
-    pub is_empty_table: bool,
-    /// Of its weights and of its gradient, where each rank's GPU computes that gradient itself.
-    pub sketches: Option<[Sketch; 2]>,
+    /// Its sampled elements are all the same.
+    pub is_uniform: bool,
+    pub weights: Summary,
+    /// It is unknown for one that the optimizer does not hold.
+    pub gradient: Option<Summary>,
+    /// Those of the weights and the gradient, in a recording that has no summaries.
+    pub hashes: Option<(u32, Option<u32>)>,
 }
 
-/// An optimizer's weights before one of its steps, and the gradients and settings of that step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum When {
+    /// Before DDP's forward pass, which overwrites the buffers.
+    Forward,
+    #[default]
+    Step,
+    /// The optimizer was freed, or the rank ended.
+    End,
+    /// The same, and something had written the weights since the last step.
+    EditedEnd,
+}
+
+/// The weights that an optimizer trains, before one of its steps, and the gradients and settings of
+/// that step.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Round {
+    pub when: When,
     /// How many steps of any optimizer had changed the weights.
     pub step: u32,
-    /// The step at which it was taken. A checksum is taken after its step, and not before.
+    /// The step at which it was taken. Format 2 took a checksum after its step, and not before.
     pub taken_at: u32,
-    /// Which of the rank's optimizers it is of. A checksum does not say.
+    /// Which of the rank's optimizers it is of. Such a checksum does not say.
     pub optimizer: Option<u32>,
     /// How many steps that optimizer had made.
     pub number: u32,
-    /// Stands for the weights before its first step.
-    pub began: Option<u64>,
+    /// Its summaries are of all elements, and cannot be compared with those of samples.
+    pub is_whole: bool,
     /// How many elements got a gradient.
     pub elements: u64,
     pub settings: Vec<(String, String)>,
-    /// In the same order on every rank.
-    pub parameters: Vec<Fingerprint>,
+    pub tensors: Vec<Fingerprint>,
     /// The line that last gave the optimizer parameters.
     pub filled_at: Option<Line>,
-    /// The lines that made the first few parameters which no DDP knows.
-    pub origins: Vec<(String, Line)>,
+}
+
+impl Round {
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        let found = self.settings.iter().find(|(own, _)| own == name);
+        found.map(|(_, value)| &**value)
+    }
 }
 
 /// A loss or a gradient that was not finite before any reduction.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NotFinite {
     pub step: u32,
-    /// `None` for the loss.
+    /// How many backward passes came before. Format 2 lacks it, and stopped noting after a while.
+    pub backward: Option<u32>,
+    /// The parameter whose gradient completed the bucket that held it. `None` for the loss.
     pub parameter: Option<String>,
     pub is_nan: bool,
+}
+
+/// The magnitude of the loss in one of the first backward passes.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Loss {
+    pub step: u32,
+    pub backward: u32,
+    pub size: f64,
 }
 
 /// An activation that a model declared to be the same on some ranks.
@@ -95,8 +154,7 @@ pub struct Declaration {
     pub number: u32,
     pub step: u32,
     pub replicas: u64,
-    pub hash: u32,
-    pub sketch: Option<Sketch>,
+    pub summary: Summary,
 }
 
 /// The order of a DDP model's parameters, or of its buffers.
@@ -124,6 +182,7 @@ pub struct Shuffle {
 pub struct Numbers {
     pub rounds: Vec<Round>,
     pub not_finite: Vec<NotFinite>,
+    pub losses: Vec<Loss>,
     pub declarations: Vec<Declaration>,
     pub layouts: Vec<Layout>,
 }

@@ -10,6 +10,7 @@ mod profiler;
 pub mod ras;
 mod snapshot;
 mod stacks;
+mod steps;
 mod tree;
 mod unpack;
 
@@ -38,6 +39,8 @@ pub enum Depth {
     Verdict,
     /// Also the times of calls, the profiler's autograd events, and what else only tables show.
     Tables,
+    /// Nothing but what `--numbers` recorded.
+    Numbers,
 }
 
 struct Format {
@@ -68,6 +71,8 @@ pub const STANDARD_INPUT: &str = "-";
 pub struct ReadResult {
     pub(crate) traces: Vec<Trace>,
     pub(crate) logs: Vec<log::Log>,
+    #[serde(skip)]
+    pub(crate) numbers: Vec<crate::model::RankNumbers>,
     /// Files that looked like traces and could not be read.
     pub(crate) problems: Vec<Gap>,
     /// Files that are no traces. They count as gaps only where they are named like traces.
@@ -86,6 +91,7 @@ impl ReadResult {
     pub fn extend(&mut self, other: ReadResult) {
         self.traces.extend(other.traces);
         self.logs.extend(other.logs);
+        self.numbers.extend(other.numbers);
         self.problems.extend(other.problems);
         self.skipped.extend(other.skipped);
     }

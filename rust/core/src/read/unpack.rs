@@ -13,7 +13,7 @@ use flate2::read::MultiGzDecoder;
 use liblzma::read::XzDecoder;
 use liblzma::stream::CONCATENATED;
 
-use super::{Depth, FORMATS, Progress, ReadResult, StreamPool, log};
+use super::{Depth, FORMATS, Progress, ReadResult, StreamPool, log, steps};
 use crate::model::{FileProblem, Gap};
 
 pub const HEAD: usize = 64 << 10;
@@ -167,6 +167,11 @@ impl<'a> Reading<'a> {
             self.zip(name, Cursor::new(bytes), nesting)
         } else if head.get(257..262) == Some(b"ustar") {
             self.tar(name, &mut whole, nesting)
+        } else if steps::recognises(&head) || self.depth == Depth::Numbers {
+            if steps::recognises(&head) && self.depth == Depth::Numbers {
+                self.result.numbers.extend(steps::read(&mut whole));
+            }
+            Ok(())
         } else if let Some(format) = FORMATS.iter().find(|format| (format.recognises)(&head)) {
             if size > Some(format.max_bytes) {
                 return Err(io::Error::other(FileProblem::TooLarge {

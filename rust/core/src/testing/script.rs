@@ -219,7 +219,7 @@ impl<'a> Recorder<'a> {
             }
             "step" => self.writer.mark(MarkKind::Step, &site, 100),
             "pass" => self.pass(word, &site),
-            "weights" | "nan" | "buffers" | "declare" | "shuffle" | "read" => {
+            "weights" | "loss" | "nan" | "buffers" | "declare" | "shuffle" | "read" => {
                 self.fact(&super::numbers::fact(word))
             }
             "sleep" => {

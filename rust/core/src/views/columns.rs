@@ -6,6 +6,8 @@ use crate::model::{Interner, Rank, ValueId};
 pub enum Column {
     /// Whole numbers.
     Int(Vec<Option<i64>>),
+    /// Other numbers.
+    Float(Vec<Option<f64>>),
     /// True or false.
     Bool(Vec<Option<bool>>),
     /// Text that rarely repeats.

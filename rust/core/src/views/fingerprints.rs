@@ -2,16 +2,18 @@
 
 use super::columns::{Column, Table, category, column, int};
 use crate::evidence::{AlignedJob, replicas};
-use crate::model::{Holders, Round, Size};
+use crate::model::{Fingerprint, Holders, Round, Size, Summary, When};
 
 pub fn table(job: &AlignedJob) -> Table {
     let mut rows = Vec::new();
     for trace in job.trace_ids() {
-        for round in replicas::rounds(job, trace) {
+        let rounds = replicas::rounds(job, trace).iter();
+        for round in rounds.filter(|round| round.when != When::Forward) {
             rows.extend(
                 round
-                    .parameters
+                    .tensors
                     .iter()
+                    .filter(|own| !own.role.is_buffer())
                     .map(|own| (job.rank(trace), round, own)),
             );
         }
@@ -31,8 +33,13 @@ pub fn table(job: &AlignedJob) -> Table {
         ("optimizer", int(&rows, |(_, round, _)| round.optimizer)),
         ("parameter", category(&rows, |(.., own)| &own.name)),
         ("replicas", int(&rows, |(.., own)| replicas(own.holders))),
-        ("weights_hash", int(&rows, |(.., own)| Some(own.weights))),
-        ("gradient_hash", int(&rows, |(.., own)| own.gradient)),
+        (
+            "weights_hash",
+            int(&rows, |(.., own)| {
+                Some(own.hashes.map_or(own.weights.hash(), |old| old.0))
+            }),
+        ),
+        ("gradient_hash", int(&rows, |(.., own)| gradient_hash(own))),
         ("power_of_two", int(&rows, |(.., own)| power(own.size))),
         (
             "finite",
@@ -49,4 +56,13 @@ fn first_rate(round: &Round) -> &str {
     let mut settings = round.settings.iter();
     let rate = settings.find(|(name, _)| name.split(' ').next() == Some("lr"));
     rate.map_or("", |(_, value)| value)
+}
+
+fn gradient_hash(own: &Fingerprint) -> Option<u32> {
+    let of_summary = || {
+        own.gradient
+            .filter(Summary::is_known)
+            .map(|summary| summary.hash())
+    };
+    own.hashes.map_or_else(of_summary, |old| old.1)
 }

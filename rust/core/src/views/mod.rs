@@ -2,7 +2,7 @@
 //! but the tables cross to Python as JSON.
 
 mod arrivals;
-mod columns;
+pub(crate) mod columns;
 mod fingerprints;
 mod mesh;
 mod perfetto;

@@ -1,19 +1,20 @@
 //! A weight is NaN, or has become infinite.
 
 use crate::diagnose::{Describe, Draft, causes};
-use crate::evidence::chain::Link;
-use crate::evidence::{AlignedJob, replicas};
-use crate::model::{Fingerprint, MarkKind, NotFinite, Op, Role, Round, Size, TraceId};
-use crate::thresholds::STEPS_TO_REACH_THE_WEIGHTS;
-use crate::wording::phrases::{listed, ranks};
-use crate::wording::{Page, Remedy};
+use crate::evidence::AlignedJob;
+use crate::evidence::not_finite::{self, Origin, Spoilt};
+use crate::model::Size;
+use crate::report::Severity;
+use crate::wording::phrases::listed;
+use crate::wording::{Page, Remedy, numbers};
 
 pub const PAGE: Page = Page {
     kind: "not-finite",
     title: "A value that is not finite reached the weights",
     meaning: "The finding names the rank and the step in which it arose, before a reduction \
-        spread it. A loss or a gradient that never reaches the weights, such as an overflow that a \
-        GradScaler handles, is no fault.",
+        spread it. If the weights are finite at the end, because the job dropped the gradient or \
+        went back to earlier weights, it is a note. An overflow of the gradients that a GradScaler \
+        handles is not reported.",
     remedies: &[IN_LOSS, IN_BACKWARD, UNSEEN],
 };
 
@@ -47,158 +48,62 @@ const UNSEEN: Remedy = Remedy {
 };
 
 pub struct NotFiniteWeights<'a> {
-    /// The first round to show it, and the ranks that saw it then.
-    round: &'a Round,
-    holders: Vec<TraceId>,
-    last_finite_step: Option<u32>,
+    spoilt: Option<Spoilt<'a>>,
     origin: Option<Origin<'a>>,
 }
 
-struct Origin<'a> {
-    value: &'a NotFinite,
-    traces: Vec<TraceId>,
-    /// Every other rank is known to have been free of it, and none could have passed it on.
-    is_proven: bool,
-    causes: Vec<Link>,
-}
-
-/// An infinity that was there from the start is meant to be.
-fn spoilt<'a>(rounds: &'a [Round], round: &'a Round) -> impl Iterator<Item = &'a Fingerprint> {
-    let first = rounds
-        .iter()
-        .find(|first| first.optimizer == round.optimizer);
-    round.parameters.iter().filter(move |own| {
-        let was_finite = || {
-            let mut all = first.into_iter().flat_map(|first| &first.parameters);
-            all.any(|old| old.name == own.name && old.size != Size::Infinite)
-        };
-        own.size == Size::Nan || (own.size == Size::Infinite && was_finite())
-    })
-}
-
-fn first_spoilt(job: &AlignedJob, trace: TraceId) -> Option<&Round> {
-    let rounds = replicas::rounds(job, trace);
-    rounds
-        .iter()
-        .find(|round| spoilt(rounds, round).next().is_some())
-}
-
-/// The step of a rank's last round with finite weights, of the optimizer that another round is of.
-fn last_finite_step(job: &AlignedJob, trace: TraceId, bad: &Round) -> Option<u32> {
-    let all = replicas::rounds(job, trace);
-    let own = all
-        .iter()
-        .filter(|round| round.optimizer == bad.optimizer && round.step <= bad.step);
-    own.take_while(|round| spoilt(all, round).next().is_none())
-        .last()
-        .map(|round| round.step)
-}
-
 pub fn check(job: &AlignedJob) -> Option<NotFiniteWeights<'_>> {
-    let firsts = || {
-        job.trace_ids()
-            .filter_map(|trace| Some((trace, first_spoilt(job, trace)?)))
+    let spoilt = not_finite::in_weights(job);
+    let origin = match &spoilt {
+        Some(spoilt) => not_finite::origin_of(job, spoilt),
+        None if not_finite::skipped_steps(job).is_some() => return None,
+        None => Some(not_finite::first_bad_loss(job)?),
     };
-    let (_, round) = firsts().min_by_key(|(_, round)| round.step)?;
-    let holders: Vec<_> = firsts()
-        .filter(|(_, own)| own.step == round.step)
-        .map(|(trace, _)| trace)
-        .collect();
-    Some(NotFiniteWeights {
-        round,
-        last_finite_step: last_finite_step(job, holders[0], round),
-        origin: origin(job, round),
-        holders,
-    })
-}
-
-fn origin<'a>(job: &'a AlignedJob, bad: &Round) -> Option<Origin<'a>> {
-    let first_of = |trace: TraceId| {
-        // Whatever came before finite weights was dealt with.
-        let since = last_finite_step(job, trace, bad).unwrap_or(0);
-        let steps = since.max(bad.step.saturating_sub(STEPS_TO_REACH_THE_WEIGHTS))..bad.step;
-        let mut all = job.log(trace)?.numbers.not_finite.iter();
-        Some((trace, all.find(|value| steps.contains(&value.step))?))
-    };
-    let mut found: Vec<_> = job.trace_ids().filter_map(first_of).collect();
-    let time = |value: &NotFinite| (value.step, value.parameter.is_some());
-    let (first, value) = found.iter().copied().min_by_key(|(_, value)| time(value))?;
-    found.retain(|(_, own)| time(own) == time(value));
-    let checked_later = |trace| {
-        replicas::rounds(job, trace)
-            .iter()
-            .any(|round| round.step >= value.step)
-            && job
-                .log(trace)
-                .is_some_and(|log| log.optimizer_steps > value.step)
-    };
-    // A stage or a shard of a model works on what other ranks computed.
-    let is_fed = job.trace(first).calls().any(|call| {
-        let is_in_model = call.site().is_within(Role::ModuleCall)
-            && !call.site().is_by_wrapper()
-            && !call.site().is_within(Role::DdpBufferSync);
-        call.op() == Op::Recv || (is_in_model && call.op() != Op::Broadcast)
-    });
-    let log = job.log(first)?;
-    let backward = log
-        .marks
-        .iter()
-        .find(|mark| mark.step == value.step && matches!(mark.kind, MarkKind::Backward(_)));
-    Some(Origin {
-        value,
-        is_proven: found.len() == 1
-            && !is_fed
-            && job.missing_ranks().is_empty()
-            && job.trace_ids().all(checked_later),
-        traces: found.into_iter().map(|(trace, _)| trace).collect(),
-        causes: causes::of_frame(
-            backward.and_then(|mark| job.trace(first).stream.sites[mark.site].user_frame()),
-        ),
-    })
+    Some(NotFiniteWeights { spoilt, origin })
 }
 
 impl Describe for NotFiniteWeights<'_> {
     fn describe(self, job: &AlignedJob) -> Draft {
-        let parameters: Vec<_> =
-            spoilt(replicas::rounds(job, self.holders[0]), self.round).collect();
-        let names: Vec<&str> = parameters.iter().map(|own| &*own.name).collect();
-        let word = |is_nan| if is_nan { "NaN" } else { "infinity" };
-        let held = format!(
-            "{} held {} before step {}",
-            listed(&names, 3),
-            word(parameters[0].size == Size::Nan),
-            self.round.step
-        );
-        let Some(Origin {
-            value,
-            traces,
-            is_proven,
-            causes,
-        }) = self.origin
-        else {
+        let held = self.spoilt.as_ref().map(|Spoilt { tensors, round, .. }| {
+            let names: Vec<&str> = tensors.iter().map(|own| &*own.name).collect();
+            let value = numbers::not_finite(tensors[0].size == Size::Nan);
+            format!(
+                "{} held {value} {}",
+                listed(&names, 3),
+                numbers::moment(round)
+            )
+        });
+        let has_recovered = self
+            .spoilt
+            .as_ref()
+            .is_none_or(|spoilt| spoilt.has_recovered);
+        let severity = if has_recovered {
+            Severity::Note
+        } else {
+            Severity::Error
+        };
+        let recovery =
+            has_recovered.then(|| "the weights were finite at the last check".to_owned());
+        let Some(origin) = self.origin else {
             let since = self
-                .last_finite_step
-                .map(|step| format!("the weights were still finite before step {step}"));
+                .spoilt
+                .as_ref()
+                .and_then(|spoilt| spoilt.last_finite_step);
+            let since =
+                since.map(|step| format!("the weights were still finite before step {step}"));
             return Draft {
-                suspects: job.ranks(&self.holders),
-                details: Vec::from_iter(since),
-                ..Draft::error(held, &UNSEEN)
+                suspects: job.ranks(self.spoilt.iter().flat_map(|spoilt| &spoilt.traces)),
+                details: since.into_iter().chain(recovery).collect(),
+                ..Draft::new(severity, held.unwrap_or_default(), &UNSEEN)
             };
         };
-        let (place, remedy) = match &value.parameter {
-            None => ("the loss".into(), &IN_LOSS),
-            Some(name) => (
-                format!("the backward pass, at the gradient of {name},"),
-                &IN_BACKWARD,
-            ),
+        let remedy = if origin.value.parameter.is_none() {
+            &IN_LOSS
+        } else {
+            &IN_BACKWARD
         };
-        let (what, origins) = (word(value.is_nan), ranks(job, &traces));
-        let summary = format!(
-            "{what} first arose in {place} on {origins} in step {}",
-            value.step
-        );
-        let accused = job.ranks(traces);
-        let (culprits, suspects) = if is_proven {
+        let accused = job.ranks(&origin.traces);
+        let (culprits, suspects) = if origin.is_proven {
             (accused, Vec::new())
         } else {
             (Vec::new(), accused)
@@ -206,10 +111,14 @@ impl Describe for NotFiniteWeights<'_> {
         Draft {
             culprits,
             suspects,
-            step: Some(value.step),
-            details: vec![format!("it reached the weights: {held}")],
-            causes,
-            ..Draft::error(summary, remedy)
+            step: Some(origin.value.step),
+            details: held
+                .map(|held| format!("it reached the weights: {held}"))
+                .into_iter()
+                .chain(recovery)
+                .collect(),
+            causes: causes::of_frame(origin.backward_call(job)),
+            ..Draft::new(severity, numbers::origin(job, &origin), remedy)
         }
     }
 }

@@ -3,19 +3,47 @@
 use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::AlignedJob;
 use crate::evidence::chain::{self, Link, Updated};
-use crate::evidence::replicas::{self, Check, Drift, ReplicaKind};
-use crate::model::{Event, MarkKind, Round, Site, TraceId, points};
+use crate::evidence::drift::{self, Drift, Proof};
+use crate::evidence::replicas::Check;
+use crate::model::{Event, MarkKind, TraceId, When};
+use crate::report::Severity;
+use crate::thresholds::LAST_BITS;
 use crate::wording::phrases::listed;
-use crate::wording::{Page, Remedy, sides};
+use crate::wording::{Page, Remedy, numbers, sides};
 
 pub const PAGE: Page = Page {
     kind: "replica-drift",
     title: "Weights that should be equal differ between ranks",
-    meaning: "They are DDP's parameters, DTensors that are placed as `Replicate`, or weights that \
-        began equal and whose gradients the job averages itself. The finding says what differed \
-        first. It is not raised where the replicas come together again, where the job exchanges as \
-        much data as half the model between two steps, or where DDP has a communication hook.",
-    remedies: &[WEIGHTS, START, GRADIENTS, UNFROZEN, SETTINGS],
+    meaning: "The copies of a parameter parted by more than rounding, and did not come together \
+        again. It is an error if the job relies on their being equal: DDP or a DTensor declares \
+        it, or the job gave them one gradient or had kept them equal. It is a warning if they \
+        began equal beside the shards of a split layer, or on two stages of a pipeline. Otherwise \
+        it is a note, since a head or an expert may be each rank's own.",
+    remedies: &[
+        WEIGHTS, START, GRADIENTS, UNFROZEN, SETTINGS, PARTIAL, TIED, OWN,
+    ],
+};
+
+const PARTIAL: Remedy = Remedy {
+    heading: "It lies between the shards of a layer",
+    help: "each rank sees only its own tokens or heads, so it gets only a part of the gradient: sum \
+        that over the ranks that split the layer, before the step. A parameter that is itself a \
+        shard needs no change",
+    example: "",
+};
+
+const TIED: Remedy = Remedy {
+    heading: "Two stages hold it",
+    help: "if the weights are meant to be tied, sum their gradients over the stages that hold them, \
+        before the step",
+    example: "",
+};
+
+const OWN: Remedy = Remedy {
+    heading: "It may be meant",
+    help: "if each rank is meant to have its own, nothing is wrong; otherwise change it alike on \
+        every rank",
+    example: "",
 };
 
 const WEIGHTS: Remedy = Remedy {
@@ -88,92 +116,125 @@ enum Before<'a> {
 pub struct ReplicaDrift<'a> {
     drift: Drift<'a>,
     before: Before<'a>,
+    severity: Severity,
     sides: Vec<Vec<TraceId>>,
     blame: Blame<TraceId>,
     causes: Vec<Link>,
 }
 
-fn setting<'a>(round: &'a Round, name: &str) -> Option<&'a str> {
-    let found = round.settings.iter().find(|(own, _)| own == name);
-    found.map(|(_, value)| &**value)
-}
-
-fn differing_in<'a>(check: &Check<'a>, parameters: &[&str]) -> Option<Before<'a>> {
-    let mut names = check.first().settings.iter().map(|(name, _)| &**name);
-    if let Some(name) = names.find(|name| check.sides(|round| setting(round, name)).len() > 1) {
-        return Some(Before::Setting(name, check.clone()));
-    }
-    let gradients = check.differing(|parameter| parameter.gradient);
-    let is_shown = gradients.iter().any(|name| parameters.contains(name));
-    is_shown.then(|| Before::Gradient(check.clone()))
+fn differing_setting<'a>(check: &Check<'a>) -> Option<Before<'a>> {
+    let mut names = check.round().settings.iter().map(|(name, _)| &**name);
+    let differs = |name: &&str| {
+        let mut values = check.0.iter().filter_map(|own| own.round.setting(name));
+        values.any(|value| Some(value) != check.round().setting(name))
+    };
+    Some(Before::Setting(names.find(differs)?, check.clone()))
 }
 
 fn before<'a>(drift: &Drift<'a>) -> Before<'a> {
-    let (now, agreed) = (drift.check.first(), drift.agreed.as_ref());
-    let is_next = |agreed: &Check| {
-        now.optimizer.is_some() && agreed.first().number.checked_add(1) == Some(now.number)
+    let (now, tensor) = (drift.check.round(), drift.check.tensor());
+    let Some(agreed) = &drift.agreed else {
+        return if now.number == 0 {
+            Before::Start
+        } else {
+            Before::Unknown
+        };
     };
-    let mut differing = now
-        .parameters
-        .iter()
-        .filter(|own| drift.parameters.contains(&&*own.name));
-    let are_unfrozen = differing.any(|own| own.was_frozen && own.gradient.is_some());
-    match agreed.and_then(|agreed| differing_in(agreed, &drift.parameters)) {
-        _ if now.number == 0 => Before::Start,
-        Some(setting @ Before::Setting(..)) => setting,
-        _ if are_unfrozen => Before::Unfrozen,
-        Some(before) => before,
-        None if agreed.is_some_and(is_next) => Before::Nothing,
+    let is_next =
+        now.optimizer.is_some() && agreed.round().number.checked_add(1) == Some(now.number);
+    match (differing_setting(agreed), agreed.gradient_spread()) {
+        (Some(setting), _) => setting,
+        _ if tensor.was_frozen && tensor.gradient.is_some() => Before::Unfrozen,
+        (_, Some(spread)) if spread > LAST_BITS => Before::Gradient(agreed.clone()),
+        (_, Some(_)) if is_next => Before::Nothing,
         // Gradients that differ by now may only be a result.
-        None => match differing_in(&drift.check, &[]) {
-            Some(setting) => setting,
-            None => Before::Unknown,
-        },
+        _ => differing_setting(&drift.check).unwrap_or(Before::Unknown),
     }
 }
 
 pub fn check(job: &AlignedJob) -> Option<ReplicaDrift<'_>> {
-    let drift = replicas::first_drift(job)?;
+    let drift = drift::all(job)
+        .into_iter()
+        .next()
+        .filter(|drift| drift.proof != Proof::BesideReplicas)?;
     let before = before(&drift);
-    let weights = |round: &Round| {
-        let differing = round
-            .parameters
-            .iter()
-            .filter(|own| drift.parameters.contains(&&*own.name));
-        differing.map(|own| own.weights).collect::<Vec<_>>()
+    let (seen_at, since, what) = match &before {
+        Before::Setting(_, check) => (check, None, Updated::Settings),
+        Before::Gradient(check) => (check, None, Updated::Gradients),
+        Before::Unfrozen => (&drift.check, None, Updated::Freezing),
+        _ => (&drift.check, drift.agreed.as_ref(), Updated::Weights),
     };
-    let (sides, seen_at, since, what) = match &before {
-        Before::Setting(name, check) => (
-            check.sides(|round| setting(round, name)),
-            check,
-            None,
-            Updated::Settings,
-        ),
-        Before::Gradient(check) => (drift.check.sides(weights), check, None, Updated::Gradients),
-        Before::Unfrozen => (
-            drift.check.sides(weights),
-            &drift.check,
-            None,
-            Updated::Freezing,
-        ),
-        _ => (
-            drift.check.sides(weights),
-            &drift.check,
-            drift.agreed.as_ref(),
-            Updated::Weights,
-        ),
+    let sides = match &before {
+        Before::Setting(name, check) => check.sides(|own| own.round.setting(name)),
+        _ => drift.check.versions(),
     };
-    let blame = Some(&sides)
-        .filter(|sides| sides.len() > 1)
-        .map(|sides| Blame::by_majority(sides))?;
-    let causes = causes(job, &blame, seen_at, since, what)?;
+    let mut blame = Blame::by_majority(Some(&sides).filter(|sides| sides.len() > 1)?);
+    let mut causes = causes(job, &blame, seen_at, since, what);
+    let severity = match drift.proof {
+        Proof::BesideShards | Proof::Tied => Severity::Warning,
+        Proof::BesideReplicas | Proof::None => Severity::Note,
+        _ if seen_at.round().when >= When::End => severity_at_end(job, &drift, &blame, &mut causes),
+        _ => Severity::Error,
+    };
+    blame.is_tie |= severity == Severity::Note || drift.proof > Proof::KeptEqual;
+    if drift.proof > Proof::KeptEqual && !causes.iter().any(Link::is_decision) {
+        causes.splice(..0, causes::of_lines([&drift.check.tensor().made_at]));
+    }
     Some(ReplicaDrift {
         drift,
         before,
+        severity,
         sides,
         blame,
         causes,
     })
+}
+
+/// Only the last check shows it. After training, one rank may well load other weights to test or
+/// to export them.
+fn severity_at_end(
+    job: &AlignedJob,
+    drift: &Drift,
+    blame: &Blame<TraceId>,
+    causes: &mut Vec<Link>,
+) -> Severity {
+    let decided_in = |is_training: bool| {
+        let events = |trace| {
+            let all = drift.check.events_since(job, trace, drift.agreed.as_ref());
+            let steps = job
+                .log(trace)
+                .map(crate::model::EventLog::step_positions)
+                .unwrap_or_default();
+            let last_step = steps
+                .values()
+                .next_back()
+                .map_or(all.start, |&last| last.max(all.start));
+            if is_training {
+                all.start..last_step
+            } else {
+                last_step..all.end
+            }
+        };
+        Some(causes::of_update(job, blame, events, Updated::Weights))
+            .filter(|links| links.iter().any(Link::is_decision))
+    };
+    let is_edited = drift
+        .check
+        .0
+        .iter()
+        .any(|own| own.round.when == When::EditedEnd);
+    match (decided_in(true), decided_in(false)) {
+        (Some(during), after)
+            if after
+                .as_ref()
+                .is_none_or(|after| after[0].at == during[0].at) =>
+        {
+            *causes = during;
+            Severity::Error
+        }
+        (None, None) if !is_edited => Severity::Warning,
+        _ => Severity::Note,
+    }
 }
 
 /// The update that made the sides differ, between two checks. Failing that, it is the step's line.
@@ -183,58 +244,37 @@ fn causes(
     seen_at: &Check,
     since: Option<&Check>,
     what: Updated,
-) -> Option<Vec<Link>> {
-    let mut windows = seen_at.events_since(job, since);
-    if what == Updated::Gradients {
-        for &(trace, round) in &seen_at.rounds {
-            let steps = job.log(trace)?.step_positions();
-            let previous = steps.range(..round.taken_at).next_back();
-            windows[trace].start = previous.map_or(0, |(_, &position)| position);
+) -> Vec<Link> {
+    let events = |trace| {
+        let mut events = seen_at.events_since(job, trace, since);
+        if let (Updated::Gradients, Some(log)) = (what, job.log(trace)) {
+            let steps = log.step_positions().into_values();
+            events.start = steps
+                .take_while(|&step| step < events.end)
+                .last()
+                .unwrap_or(0);
         }
-    }
-    let (trace, log) = (blame.odd[0], job.log(blame.odd[0])?);
-    let windows = [&blame.odd, &blame.rest].map(|side| windows[side[0]].clone());
-    let sides = [&blame.odd, &blame.rest].map(points);
-    let mut links = chain::of_update(job, [&sides[0], &sides[1]], &windows, what);
-    if what == Updated::Gradients && !links.iter().any(Link::is_decision) {
-        let mut passes = windows[0].clone().filter_map(|at| match log.events[at] {
+        events
+    };
+    let (trace, mut links) = (blame.odd[0], causes::of_update(job, blame, events, what));
+    if let (Updated::Gradients, Some(log), false) =
+        (what, job.log(trace), links.iter().any(Link::is_decision))
+    {
+        let pass = events(trace).rev().find_map(|at| match log.events[at] {
             Event::Mark(id) if matches!(log.marks[id].kind, MarkKind::Backward(_)) => Some(id),
             _ => None,
         });
-        let bypass = passes
-            .next_back()
-            .and_then(|id| chain::of_bypass(job, trace, id));
-        links.splice(..0, bypass);
+        links.splice(..0, pass.and_then(|id| chain::of_bypass(job, trace, id)));
     }
     if links.is_empty() {
-        let step = log.mark_at(windows[0].end);
-        let site = step.map(|mark| &job.trace(trace).stream.sites[mark.site]);
-        links = causes::of_frame(site.and_then(Site::user_frame));
+        links = causes::of_step(job, trace, seen_at.round().taken_at);
     }
-    Some(links)
+    links
 }
 
-impl Describe for ReplicaDrift<'_> {
-    fn describe(self, job: &AlignedJob) -> Draft {
-        let Drift {
-            check,
-            agreed,
-            parameters,
-        } = &self.drift;
-        let after = |check: &Check| {
-            let step = check.first().step.checked_sub(1);
-            step.map_or("before the first step".into(), |step| {
-                format!("after step {step}")
-            })
-        };
-        let summary = format!(
-            "replicas of {} differ {}",
-            listed(parameters, 3),
-            after(check)
-        );
-        let agreement = |check| format!("they last agreed {}", after(check));
-        let mut details: Vec<String> = agreed.iter().map(agreement).collect();
-        let (why, remedy) = match &self.before {
+impl ReplicaDrift<'_> {
+    fn why(&self) -> (String, &'static Remedy) {
+        match &self.before {
             Before::Start => (
                 "they differed before the optimizer had stepped".into(),
                 &START,
@@ -242,12 +282,12 @@ impl Describe for ReplicaDrift<'_> {
             Before::Setting(name, check) => (
                 format!(
                     "in step {} the optimizers had different values of {name}",
-                    check.first().step
+                    check.round().step
                 ),
                 &SETTINGS,
             ),
             Before::Gradient(check) => (
-                format!("in step {} their gradients differed", check.first().step),
+                format!("in step {} their gradients differed", check.round().step),
                 &GRADIENTS,
             ),
             Before::Unfrozen => (
@@ -258,23 +298,78 @@ impl Describe for ReplicaDrift<'_> {
                 "in that step their gradients and the optimizers' settings were equal".into(),
                 &WEIGHTS,
             ),
-            Before::Unknown if agreed.is_none() => {
+            Before::Unknown if self.drift.agreed.is_none() => {
                 ("they differed at the first check".into(), &WEIGHTS)
             }
             Before::Unknown => (String::new(), &WEIGHTS),
-        };
-        details.extend(Some(why).filter(|why| !why.is_empty()));
-        if matches!(check.bond, ReplicaKind::ManuallyAveraged(..)) {
-            let reason = "they began equal, and the job reduces all their gradients";
-            details.push(format!("they count as replicas since {reason}"));
         }
+    }
+}
+
+impl Describe for ReplicaDrift<'_> {
+    fn describe(self, job: &AlignedJob) -> Draft {
+        let Drift {
+            check,
+            agreed,
+            names,
+            proof,
+            last,
+        } = &self.drift;
+        let noun = if *proof <= Proof::KeptEqual {
+            "replicas"
+        } else {
+            "the ranks' copies"
+        };
+        let summary = format!(
+            "{noun} of {} differ {}",
+            listed(names, 3),
+            numbers::moment(check.round())
+        );
+        let agreement =
+            |check: &Check| format!("they last agreed {}", numbers::moment(check.round()));
+        let (why, remedy) = self.why();
+        let (reason, remedy) = match proof {
+            Proof::Declared if self.severity == Severity::Note => {
+                ("the weights were changed after the last step", &OWN)
+            }
+            Proof::Declared => ("", remedy),
+            Proof::SameGradient => (
+                "they count as replicas since the job gave them one gradient",
+                remedy,
+            ),
+            Proof::KeptEqual => (
+                "they count as replicas since the job had kept them equal",
+                remedy,
+            ),
+            Proof::BesideShards => (
+                "they began equal, on ranks that each hold a part of other layers",
+                &PARTIAL,
+            ),
+            Proof::Tied => (
+                "they began equal, on stages that have no other weights in common",
+                &TIED,
+            ),
+            Proof::BesideReplicas | Proof::None => ("they began equal", &OWN),
+        };
+        let size = last.tensor().hashes.is_none().then(|| {
+            format!(
+                "at the last check they were about {} apart",
+                numbers::percent(last.spread())
+            )
+        });
+        let mut details: Vec<String> = agreed
+            .iter()
+            .map(agreement)
+            .chain([why, reason.into()])
+            .chain(size)
+            .collect();
+        details.retain(|detail| !detail.is_empty());
         let side = |(traces, number): (&Vec<TraceId>, u32)| {
             let had = match &self.before {
-                Before::Setting(name, check) => check
-                    .rounds
-                    .iter()
-                    .find(|(own, _)| *own == traces[0])
-                    .and_then(|(_, round)| Some(format!("had {name} = {}", setting(round, name)?))),
+                Before::Setting(name, check) => {
+                    let own = check.0.iter().find(|own| own.trace == traces[0]);
+                    own.and_then(|own| Some(format!("had {name} = {}", own.round.setting(name)?)))
+                }
                 _ => None,
             };
             sides::without_location(
@@ -283,11 +378,11 @@ impl Describe for ReplicaDrift<'_> {
             )
         };
         Draft {
-            step: Some(check.first().step.saturating_sub(1)),
+            step: Some(check.round().step.saturating_sub(1)),
             sides: self.sides.iter().zip(1..).map(side).collect(),
             details,
             causes: self.causes,
-            ..Draft::error(summary, remedy).blaming(job, &self.blame)
+            ..Draft::new(self.severity, summary, remedy).blaming(job, &self.blame)
         }
     }
 }

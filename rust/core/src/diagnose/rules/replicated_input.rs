@@ -65,7 +65,7 @@ pub fn check(job: &AlignedJob) -> Option<ReplicatedInput<'_>> {
                 .entry((own.number, own.step))
                 .or_default();
             versions
-                .entry(own.hash)
+                .entry(own.summary.hash())
                 .or_insert((own, Vec::new()))
                 .1
                 .push(trace);
@@ -94,11 +94,10 @@ pub fn check(job: &AlignedJob) -> Option<ReplicatedInput<'_>> {
 }
 
 fn differ_by_more_than_rounding(versions: &Versions) -> bool {
-    let mut sketches = versions.values().map(|(own, _)| own.sketch);
-    let first = sketches.next().flatten();
-    sketches.any(|other| {
-        let both = first.zip(other);
-        both.is_none_or(|(first, other)| first.relative_distance(other) >= ROUNDING_ERROR)
+    let mut summaries = versions.values().map(|(own, _)| own.summary);
+    let first = summaries.next();
+    first.is_some_and(|first| {
+        summaries.any(|other| first.relative_distance(&other) >= ROUNDING_ERROR)
     })
 }
 

@@ -142,7 +142,8 @@ fn of_stream(job: &AlignedJob, pass: &JointPass) -> Option<Flaw> {
         .common_batches
         .windows(2)
         .any(|pair| pair[0] != pair[1]);
-    let trace = job.trace_ids().next().filter(|_| varies)?;
+    let is_stream = pass.samples.iter().all(|(.., samples)| samples.is_none());
+    let trace = job.trace_ids().next().filter(|_| varies && is_stream)?;
     let has_replicas = job.trace(trace).calls().any(|call| {
         matches!(call.site().purpose, Some(Purpose::DdpBucket { .. }))
             && job.group_of(CallRef::new(trace, call.id)).ranks.len() > 1

@@ -5,7 +5,7 @@ use std::mem::take;
 
 use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::chain::{self, Link};
-use crate::evidence::{AlignedJob, SharedHistory, replicas};
+use crate::evidence::{AlignedJob, SharedHistory, drift};
 use crate::model::{
     CallRef, Event, EventLog, InTrace, Mark, MarkId, MarkKind, Op, Point, Purpose, Trace, TraceId,
     total_elements,
@@ -81,7 +81,10 @@ pub fn check(job: &AlignedJob) -> Option<UnreducedGradients<'_>> {
     let (first, steps) = found
         .into_iter()
         .min_by_key(|(_, steps)| steps[0].mark.step)?;
-    if steps[0].reduced_something && !replicas::drifted_after(job, steps[0].mark.step) {
+    let step = steps[0].mark.step;
+    if (steps[0].reduced_something && !drift::drifted_after(job, step))
+        || drift::came_together_after(job, step)
+    {
         return None;
     }
     let chain = chain(job, &traces, first, &steps[0]);

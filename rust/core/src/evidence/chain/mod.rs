@@ -29,7 +29,7 @@ pub use data::Carrier;
 pub use execution::{Execution, StepId, ids};
 pub use habits::{Departure, departure};
 pub use link::{Action, Held, Link, LinkKind, Way};
-pub use updates::{Updated, of_bypass, of_random_draw, of_update};
+pub use updates::{Updated, feeds_forward_pass, of_bypass, of_random_draw, of_update};
 use walk::Walk;
 
 use super::SharedHistory;

@@ -10,7 +10,7 @@ use super::link::{Link, LinkKind};
 use super::walk::Walk;
 use crate::evidence::{AlignedJob, SharedHistory};
 use crate::model::{InTrace, Line, MarkId, Op, Point, Role, TraceId};
-use crate::syntax::{Field, Path, Statement, Write};
+use crate::syntax::{Field, Invocation, Path, Statement, Write};
 
 const MOST_WRITES_FOLLOWED: usize = 64;
 /// The functions of torch that draw random numbers, and the methods of its distributions.
@@ -30,12 +30,14 @@ const DRAWS: [&str; 12] = [
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Updated {
+pub enum Updated<'a> {
     Weights,
     Gradients,
     Settings,
     /// Whether a parameter requires a gradient.
     Freezing,
+    /// A buffer, by its name in its module.
+    Buffer(&'a str),
 }
 
 fn has_field(path: &Path, names: &[&str]) -> bool {
@@ -64,6 +66,17 @@ fn updates(statement: &Statement, what: Updated) -> bool {
             writes(&["grad"])
                 || statement
                     .calls(|name| is_in_place(name) || ["zero_grad", "backward"].contains(&name))
+        }
+        Updated::Buffer(name) => {
+            let is_changed_in_place = |call: &Invocation| {
+                let target = call
+                    .receiver
+                    .iter()
+                    .chain(call.arguments.first().and_then(|first| first.path.as_ref()));
+                is_in_place(&call.function)
+                    && target.into_iter().any(|path| has_field(path, &[name]))
+            };
+            writes(&[name]) || statement.invocations.iter().any(is_changed_in_place)
         }
         Updated::Freezing => {
             writes(&["requires_grad"]) || statement.calls(|name| name == "requires_grad_")
@@ -150,6 +163,30 @@ fn since_broadcast(
             && log.position(call.id) < window.end
     });
     sent.next_back().map_or(0, |call| log.position(call.id))..window.end
+}
+
+/// Whether a forward pass of the user's computes something else from a buffer.
+pub fn feeds_forward_pass(job: &AlignedJob, trace: TraceId, buffer: &str) -> bool {
+    let Some(execution) = job.execution(trace) else {
+        return false;
+    };
+    let is_forward = |step| {
+        execution
+            .function(step)
+            .is_some_and(|function| function.name == "forward")
+    };
+    ids(ROOT + 1..execution.end.next).any(|step| {
+        let statement = execution.statement(step);
+        let mut read = statement.reads.iter().chain(&statement.receivers);
+        read.any(|path| has_field(path, &[buffer]))
+            && (statement.returns
+                || statement
+                    .writes
+                    .iter()
+                    .any(|write| write.path.fields.is_empty()))
+            && !updates(statement, Updated::Buffer(buffer))
+            && execution.outward(step).any(is_forward)
+    })
 }
 
 /// The draw of random numbers that flows into what a line read when it last ran. If its first run

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{mirror, numbers};
+use super::{mirror, numbers, version2};
 use crate::model;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,10 +24,22 @@ pub enum Fact {
     Setup {
         values: serde_json::Map<String, serde_json::Value>,
     },
-    Checksums(numbers::Checksums),
-    Fingerprints(numbers::Round),
+    Checksums(version2::Checksums),
+    Fingerprints(version2::Round),
+    DeclaredEqual(version2::Declaration),
+    Check(numbers::Check),
     NotFinite(numbers::NotFinite),
-    DeclaredEqual(numbers::Declaration),
+    Loss {
+        step: u32,
+        backward: u32,
+        size: f64,
+    },
+    Replicated(numbers::Declaration),
+    /// The line that made a pass's loader.
+    Loader {
+        pass_id: u32,
+        at: numbers::Place,
+    },
     Layout(numbers::Layout),
     Shuffle(numbers::Shuffle),
     /// The fingerprint of a pass's next batch.
@@ -118,10 +130,11 @@ impl Fact {
     pub fn is_passing(&self) -> bool {
         matches!(
             self,
-            Self::Checksums(_)
-                | Self::Fingerprints(_)
+            Self::Check(_)
                 | Self::NotFinite(_)
-                | Self::DeclaredEqual(_)
+                | Self::Loss { .. }
+                | Self::Replicated(_)
+                | Self::Loader { .. }
                 | Self::Shuffle(_)
                 | Self::Batch { .. }
                 | Self::TimedOut { .. }

@@ -6,18 +6,12 @@ use serde::{Deserialize, Serialize};
 pub type Place = (u32, u32);
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Checksums {
-    pub step: u32,
-    pub group: String,
-    pub parameters: Vec<(String, u32)>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Holders {
     Declared,
     Frozen,
     Added,
+    Sharded,
     Excluded,
     Plain,
 }
@@ -30,38 +24,63 @@ pub enum Size {
     Nan,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Stepped,
+    Unstepped,
+    Fixed,
+    Loose,
+    Buffer,
+    UnsavedBuffer,
+    Statistic,
+    Counter,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum When {
+    Forward,
+    Step,
+    End,
+    EditedEnd,
+}
+
 /// It is written as a list.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Fingerprint {
     pub name: String,
+    pub role: Role,
     pub holders: Holders,
     pub replicas: u64,
-    pub weights: u32,
+    pub track: u32,
+    pub shape: Vec<u64>,
+    pub made_at: Option<Place>,
     pub size: Size,
-    pub gradient: Option<u32>,
-    #[serde(default)]
-    pub is_empty_table: bool,
-    #[serde(default)]
-    pub sketches: Option<[[f64; 4]; 2]>,
+    pub is_uniform: bool,
+    pub weights: Vec<f64>,
+    pub gradient: Option<Vec<f64>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Round {
+pub struct Check {
+    pub when: When,
     pub step: u32,
     pub optimizer: u32,
     pub number: u32,
-    pub began: Option<u64>,
-    pub elements: u64,
-    pub settings: Vec<(String, String)>,
-    pub parameters: Vec<Fingerprint>,
-    pub filled_at: Option<Place>,
+    pub is_whole: bool,
     #[serde(default)]
-    pub origins: Vec<(String, Option<Place>)>,
+    pub elements: u64,
+    #[serde(default)]
+    pub settings: Vec<(String, String)>,
+    pub filled_at: Option<Place>,
+    pub tensors: Vec<Fingerprint>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NotFinite {
     pub step: u32,
+    pub backward: Option<u32>,
     pub parameter: Option<String>,
     pub is_nan: bool,
 }
@@ -72,8 +91,7 @@ pub struct Declaration {
     pub number: u32,
     pub step: u32,
     pub replicas: u64,
-    pub hash: u32,
-    pub sketch: Option<[f64; 4]>,
+    pub summary: Vec<f64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -57,7 +57,7 @@ struct NeedsMore;
 
 pub fn scan(input: &mut dyn Read, depth: Depth) -> Result<Found, FileProblem> {
     let searcher = |found: &Found| match depth {
-        Depth::Verdict => &SEARCHERS[0],
+        Depth::Verdict | Depth::Numbers => &SEARCHERS[0],
         Depth::Tables => &SEARCHERS[1 + usize::from(found.is_scoped())],
     };
     let mut found = Found::default();

@@ -2,7 +2,7 @@
 
 use super::Replay;
 use crate::journal::wire::facts::Fact;
-use crate::model::{Ending, Kill, Launch, SIGINT, Stall, Timeout, plausible_rank};
+use crate::model::{Ending, Kill, Launch, Loss, SIGINT, Stall, Timeout, plausible_rank};
 use crate::read::journal::completion::Shown;
 
 impl Replay {
@@ -32,7 +32,22 @@ impl Replay {
             Fact::Checksums(checksums) => self.checksums(checksums),
             Fact::Fingerprints(round) => self.fingerprints(round),
             Fact::NotFinite(found) => self.not_finite(found),
-            Fact::DeclaredEqual(declaration) => self.declaration(&declaration),
+            Fact::DeclaredEqual(declaration) => self.hashed_declaration(&declaration),
+            Fact::Check(check) => self.check(check),
+            Fact::Loss {
+                step,
+                backward,
+                size,
+            } => self.log.numbers.losses.push(Loss {
+                step,
+                backward,
+                size,
+            }),
+            Fact::Replicated(declaration) => self.declaration(&declaration),
+            Fact::Loader { pass_id, at } => {
+                let made_at = self.place(Some(at));
+                self.pass(pass_id, |pass| pass.made_at = made_at);
+            }
             Fact::Layout(layout) => self.layout(layout),
             Fact::Shuffle(shuffle) => self.shuffle(&shuffle),
             Fact::Batch { pass_id, hash } => {

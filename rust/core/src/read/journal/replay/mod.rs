@@ -2,6 +2,7 @@
 
 mod control_flow;
 mod facts;
+mod hashes;
 mod numbers;
 mod waits;
 
@@ -202,6 +203,8 @@ impl Replay {
                     batches: 0,
                     finished: false,
                     shuffle: None,
+                    made_at: None,
+                    steps: self.log.optimizer_steps..self.log.optimizer_steps,
                     first_batches: Vec::new(),
                 });
             }
@@ -453,11 +456,15 @@ impl Replay {
     }
 
     /// A pass that began in a dropped lap is not known, and its samples say nothing.
-    fn pass(&mut self, id: u32, update: impl FnOnce(&mut LoaderPass)) {
-        self.passes
+    fn pass(&mut self, id: u32, change: impl FnOnce(&mut LoaderPass)) {
+        if let Some(pass) = self
+            .passes
             .get(&id)
             .map(|&index| &mut self.log.passes[index])
-            .map(update);
+        {
+            pass.steps.end = self.log.optimizer_steps;
+            change(pass);
+        }
     }
 
     fn time(&self, at: u64) -> i64 {

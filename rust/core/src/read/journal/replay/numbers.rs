@@ -1,69 +1,85 @@
 //! Applies the facts about numbers.
 
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
 use super::Replay;
 use crate::journal::wire::numbers as wire;
 use crate::model::{
-    Declaration, Fingerprint, Holders, Layout, Line, NotFinite, Round, Shuffle, Size, Sketch, Text,
+    Declaration, Fingerprint, Holders, Layout, Line, NotFinite, Round, Shuffle, Size, Summary,
+    TensorRole, Text, When,
 };
 
-impl Replay {
-    pub(super) fn checksums(&mut self, sums: wire::Checksums) {
-        // A group's name is a number or a long hash, and stands for its ranks.
-        let replicas = crc32fast::hash(sums.group.as_bytes()).into();
-        let fingerprint = |(name, weights): (String, u32)| Fingerprint {
-            name: self.name(name),
-            holders: Holders::Declared(replicas),
-            was_frozen: false,
-            weights,
-            size: Size::Unknown,
-            gradient: None,
-            is_empty_table: false,
-            sketches: None,
-        };
-        let round = Round {
-            step: sums.step.saturating_add(1),
-            taken_at: sums.step,
-            number: sums.step.saturating_add(1),
-            parameters: sums.parameters.into_iter().map(fingerprint).collect(),
-            ..Round::default()
-        };
-        self.log.numbers.rounds.push(round);
+pub(super) fn holders(kind: &wire::Holders, replicas: u64) -> Holders {
+    match kind {
+        wire::Holders::Declared | wire::Holders::Frozen => Holders::Declared(replicas),
+        wire::Holders::Added => Holders::Added(replicas),
+        wire::Holders::Sharded => Holders::Sharded,
+        wire::Holders::Excluded => Holders::Excluded,
+        wire::Holders::Plain => Holders::Unknown,
     }
+}
 
-    pub(super) fn fingerprints(&mut self, round: wire::Round) {
-        let filled_at = self.place(round.filled_at);
-        let placed = |(name, at)| Some((name, self.place(at)?));
-        let origins = round.origins.into_iter().filter_map(placed).collect();
+pub(super) fn size(size: &wire::Size) -> Size {
+    match *size {
+        wire::Size::PowerOfTwo(power) => Size::PowerOfTwo(power),
+        wire::Size::Infinite => Size::Infinite,
+        wire::Size::Nan => Size::Nan,
+    }
+}
+
+fn role(role: &wire::Role) -> TensorRole {
+    match role {
+        wire::Role::Stepped => TensorRole::Stepped,
+        wire::Role::Unstepped => TensorRole::Unstepped,
+        wire::Role::Fixed => TensorRole::Fixed,
+        wire::Role::Loose => TensorRole::Loose,
+        wire::Role::Buffer => TensorRole::Buffer,
+        wire::Role::UnsavedBuffer => TensorRole::UnsavedBuffer,
+        wire::Role::Statistic => TensorRole::Statistic,
+        wire::Role::Counter => TensorRole::Counter,
+    }
+}
+
+impl Replay {
+    pub(super) fn check(&mut self, check: wire::Check) {
+        let filled_at = self.place(check.filled_at);
         let fingerprint = |own: wire::Fingerprint| Fingerprint {
             name: self.name(own.name),
+            role: role(&own.role),
+            holders: holders(&own.holders, own.replicas),
             was_frozen: matches!(own.holders, wire::Holders::Frozen),
-            holders: match own.holders {
-                wire::Holders::Declared | wire::Holders::Frozen => Holders::Declared(own.replicas),
-                wire::Holders::Added => Holders::Added(own.replicas),
-                wire::Holders::Excluded => Holders::Excluded,
-                wire::Holders::Plain => Holders::Unknown,
-            },
-            weights: own.weights,
-            size: match own.size {
-                wire::Size::PowerOfTwo(power) => Size::PowerOfTwo(power),
-                wire::Size::Infinite => Size::Infinite,
-                wire::Size::Nan => Size::Nan,
-            },
-            gradient: own.gradient,
-            is_empty_table: own.is_empty_table,
-            sketches: own.sketches.map(|both| both.map(Sketch)),
+            track: own.track,
+            shape: FxBuildHasher.hash_one(&own.shape) as u32,
+            elements: own
+                .shape
+                .iter()
+                .fold(1, |all: u64, &size| all.saturating_mul(size)),
+            is_matrix: own.shape.len() > 1,
+            made_at: self.place(own.made_at),
+            size: size(&own.size),
+            is_uniform: own.is_uniform,
+            weights: Summary::new(&own.weights),
+            gradient: own.gradient.as_deref().map(Summary::new),
+            hashes: None,
         };
         let round = Round {
-            step: round.step,
-            taken_at: round.step,
-            optimizer: Some(round.optimizer),
-            number: round.number,
-            began: round.began,
-            elements: round.elements,
-            settings: round.settings,
+            when: match check.when {
+                wire::When::Forward => When::Forward,
+                wire::When::Step => When::Step,
+                wire::When::End => When::End,
+                wire::When::EditedEnd => When::EditedEnd,
+            },
+            step: check.step,
+            taken_at: check.step,
+            optimizer: Some(check.optimizer),
+            number: check.number,
+            is_whole: check.is_whole,
+            elements: check.elements,
+            settings: check.settings,
             filled_at,
-            origins,
-            parameters: round.parameters.into_iter().map(fingerprint).collect(),
+            tensors: check.tensors.into_iter().map(fingerprint).collect(),
         };
         self.log.numbers.rounds.push(round);
     }
@@ -71,6 +87,7 @@ impl Replay {
     pub(super) fn not_finite(&mut self, found: wire::NotFinite) {
         self.log.numbers.not_finite.push(NotFinite {
             step: found.step,
+            backward: found.backward,
             parameter: found.parameter,
             is_nan: found.is_nan,
         });
@@ -82,8 +99,7 @@ impl Replay {
             number: own.number,
             step: own.step,
             replicas: own.replicas,
-            hash: own.hash,
-            sketch: own.sketch.map(Sketch),
+            summary: Summary::new(&own.summary),
         });
         self.log.numbers.declarations.extend(declaration);
     }
@@ -110,12 +126,12 @@ impl Replay {
         self.pass(own.pass_id, |pass| pass.shuffle = Some(shuffle));
     }
 
-    fn place(&self, place: Option<wire::Place>) -> Option<Line> {
+    pub(super) fn place(&self, place: Option<wire::Place>) -> Option<Line> {
         place.and_then(|(file, line)| self.defined.line(file, line))
     }
 
     /// Every round repeats the same names.
-    fn name(&mut self, name: String) -> Text {
+    pub(super) fn name(&mut self, name: String) -> Text {
         let id = self.names.id(name.into());
         self.names.get(id).clone()
     }

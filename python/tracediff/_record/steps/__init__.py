@@ -1,0 +1,1 @@
+"""What `--numbers` records: summaries of each stage of some steps, for comparing two runs."""
