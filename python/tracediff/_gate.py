@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from tracediff._comparison import NumbersResult
 from tracediff._core import TracediffError
+from tracediff._findings import Finding
 from tracediff._render import words
 from tracediff._verdict import Verdict
 
 PASSED, FAULT, COULD_NOT_TELL = 0, 1, 2
+LATENT = "latent-divergence"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Outcome:
     report: Verdict | None = None
     #: The file and line to annotate, for an outcome without a report.
     place: tuple[str, int] | None = None
+    #: The notes that it fails on.
+    failing: Sequence[Finding] = ()
 
 
 def exit_status(report: Verdict, strict: bool) -> int:
@@ -30,7 +34,7 @@ def exit_status(report: Verdict, strict: bool) -> int:
     return FAULT if report.status == "faulty" or warned else PASSED
 
 
-def judge(report: Verdict, baseline: Verdict | None, expect_ranks: int | None, strict: bool) -> Outcome:
+def judge(report: Verdict, baseline: Verdict | None, expect_ranks: int | None, strict: bool, latent: bool) -> Outcome:
     status = exit_status(report, strict)
     seen = report._facts["ranks_seen"]
     if status == PASSED and expect_ranks is not None and seen < expect_ranks:
@@ -41,6 +45,8 @@ def judge(report: Verdict, baseline: Verdict | None, expect_ranks: int | None, s
         except TracediffError as error:
             return Outcome(report.run_id, COULD_NOT_TELL, str(error), report)
         status = exit_status(report, strict)
+    if status == PASSED and latent and (notes := [own for own in report.findings if own.kind == LATENT]):
+        return Outcome(report.run_id, FAULT, f"{notes[0].summary} (a note, which fails under --latent)", report, failing=notes)
     reason = report.findings[0].summary if status else words.verdict(report)
     if status == FAULT and report.status == "ok":
         reason += " (a warning, which fails under --strict)"

@@ -18,6 +18,7 @@ _LABELS = {0: ("PASS ", "bold green"), 1: ("FAIL ", "bold red"), 2: ("ERROR", "b
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write each run as a JUnit test case.")
 @click.option("--baseline", metavar="PATH", help="Fail a run whose communication differs from this one's.")
 @click.option("--numbers", is_flag=True, help="Compare numbers with the baseline, in any layout, and not communication.")
+@click.option("--latent", is_flag=True, help="Fail on a decision that could hang the job in another run.")
 @common.expect_ranks_option
 @common.strict_option
 @common.reading_options
@@ -26,6 +27,7 @@ def check(
     junit: Path | None,
     baseline: str | None,
     numbers: bool,
+    latent: bool,
     expect_ranks: int | None,
     strict: bool,
     **options: Any,
@@ -49,12 +51,12 @@ def check(
     except TracediffError as error:
         _publish([_gate.Outcome("traces", _gate.COULD_NOT_TELL, str(error))], junit)
         raise
-    outcomes = [_gate.judge(report, expected, expect_ranks, strict) for report in reports]
+    outcomes = [_gate.judge(report, expected, expect_ranks, strict, latent) for report in reports]
     outcomes += filter(None, (_gate.unread(path, reports) for path in paths))
     outcomes += map(_gate.of_numbers, paths, compared)
     lines: list[terminal.Line] = []
     for outcome in outcomes:
-        if outcome.report is not None and any(finding.severity != "note" for finding in outcome.report.findings):
+        if outcome.report is not None and (outcome.failing or any(own.severity != "note" for own in outcome.report.findings)):
             lines += [*text.report(outcome.report), []]
     lines += [[_LABELS[outcome.exit_status], (f" {outcome.name}: {outcome.reason}", "")] for outcome in outcomes]
     _print_inertly(lines)

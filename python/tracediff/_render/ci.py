@@ -23,7 +23,7 @@ def junit(outcomes: list[Outcome]) -> bytes:
             ElementTree.SubElement(case, "system-out").text = body
             continue
         tag = "failure" if outcome.exit_status == 1 else "error"
-        findings = outcome.report.findings if outcome.report else []
+        findings = outcome.failing or (outcome.report.findings if outcome.report else [])
         kind = findings[0].kind if findings else "numbers-differ" if outcome.exit_status == 1 else "no-traces"
         ElementTree.SubElement(case, tag, message=printable(outcome.reason), type=kind).text = body
     ElementTree.indent(root)
@@ -47,11 +47,12 @@ def _message(finding: Finding) -> list[str]:
 
 def annotations(outcome: Outcome) -> Iterator[str]:
     findings: list[Finding] = outcome.report.findings if outcome.report else []
-    alarms = [finding for finding in findings if finding.severity != "note"]
+    alarms = [finding for finding in findings if finding.severity != "note" or finding in outcome.failing]
     for finding in alarms:
         place = [f"file={_property(cause.file)},line={cause.line}," for cause in finding.causes[:1]]
         title = _property(f"tracediff: {finding.kind}")
-        yield f"::{finding.severity} {''.join(place)}title={title}::{'%0A'.join(map(_data, _message(finding)))}"
-    if outcome.exit_status and not any(finding.severity == "error" for finding in alarms):
+        level = "error" if finding.severity == "note" else finding.severity
+        yield f"::{level} {''.join(place)}title={title}::{'%0A'.join(map(_data, _message(finding)))}"
+    if outcome.exit_status and not outcome.failing and not any(finding.severity == "error" for finding in alarms):
         at = f"file={_property(outcome.place[0])},line={outcome.place[1]}," if outcome.place else ""
         yield f"::error {at}title=tracediff::{_data(outcome.name)}: {_data(outcome.reason)}"

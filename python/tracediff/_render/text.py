@@ -20,7 +20,10 @@ def report(shown: Verdict) -> list[Line]:
     for finding in alarms[:_SHOWN_FINDINGS]:
         lines += [*in_full(finding), []]
     lines += stacks(shown)
-    brief = [*alarms[_SHOWN_FINDINGS:], *(finding for finding in shown.findings if finding.severity == "note")]
+    notes = [finding for finding in shown.findings if finding.severity == "note"]
+    for finding in (note for note in notes if note.kind == "latent-divergence"):
+        lines += [*_latent(finding), []]
+    brief = [*alarms[_SHOWN_FINDINGS:], *(note for note in notes if note.kind != "latent-divergence")]
     for finding in brief[:8]:
         place = f" ({finding.causes[0].file}:{finding.causes[0].line})" if finding.causes else ""
         lines += [
@@ -67,6 +70,13 @@ def in_full(finding: Finding) -> list[Line]:
     if not blocks[0] and not blocks[1]:
         return [heading(finding), *blocks[2]]
     return [heading(finding), *(line for block in blocks if block for line in ([], *block))]
+
+
+def _latent(finding: Finding) -> list[Line]:
+    first = finding.causes[0]
+    decision: Line = [(f"  {first.file}:{first.line}", "bold"), (" | ", "blue"), (first.code or "", "")]
+    details = [line for detail in finding.details for line in wrapped(detail)]
+    return [heading(finding), [], decision, *details, [], *wrapped(finding.help, "help: ")]
 
 
 def _evidence(finding: Finding) -> list[Line]:

@@ -64,6 +64,8 @@ pub const LOGS_APART_SECONDS: i64 = 3 * 3600;
 /// Peers and launchers print little more once a rank has died. A job that prints more than this
 /// after a traceback caught the error and went on.
 pub const LINES_AFTER_A_FATAL_ERROR: usize = 40;
+/// Or this many, if they do not tell of steps or losses.
+pub const LINES_OF_CLEARING_UP: usize = 400;
 /// CUDA's and NCCL's errors go on for this many lines of advice.
 pub const LINES_OF_A_DEVICE_ERROR: usize = 6;
 

@@ -2,6 +2,7 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,12 +28,16 @@ class Call(NamedTuple):
 
 @dataclass
 class Use:
-    """Whether a backward pass came through. An evaluation that tracks gradients is no part of the step."""
+    """Whether a backward pass came through. An evaluation, or a run to find shapes, is no part of the step."""
 
-    is_used: bool = True
+    #: Says whether the pass that is running gives parameters their gradients.
+    is_training: Callable[[], bool]
+    has_graph: bool = False
+    was_reached: bool = False
+    was_trained: bool = False
 
     def note(self, gradients: object) -> None:
-        self.is_used = True
+        self.was_reached, self.was_trained = True, self.was_trained or self.is_training()
 
 
 def tensors_in(value: object) -> list[tuple[object, Any]]:
@@ -53,9 +58,9 @@ def random_state() -> int:
 
 
 class Forward:
-    def __init__(self) -> None:
+    def __init__(self, is_training: Callable[[], bool]) -> None:
         self.rows: list[Row] = []
-        self.use = Use()
+        self.use = Use(is_training)
         #: The state from which it first drew random numbers.
         self.drew_from: int | None = None
         self._state = random_state()
@@ -94,7 +99,7 @@ class Forward:
         self._known.clear()
         for _, tensor in tensors_in(result):
             if (node := torch_versions.grad_fn_of(tensor)) is not None:
-                self.use.is_used = False
+                self.use.has_graph = True
                 node.register_prehook(self.use.note)
 
     def _add(self, call: Call, stage: str, part: str, tensor: Any) -> bool:

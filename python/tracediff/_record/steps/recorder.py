@@ -25,7 +25,7 @@ class StepRecorder:
     def __init__(self) -> None:
         self._number = 0
         self._step: Step | None = None
-        self._has_begun = False
+        self._has_begun = self._is_in_backward = False
         self._stepped: set[int] = set()
         self._passes = self._usual_passes = 0
         self._saves, self._saved_at = 0, -_FIRST_STEPS
@@ -74,7 +74,7 @@ class StepRecorder:
             if not torch.is_grad_enabled() or (step := self._current(session)) is None:
                 return None
             with unseen():
-                self._forward = Forward()
+                self._forward = Forward(lambda: self._is_in_backward)
                 step.passes.append(self._forward)
         call, step = None, self._step
         if step is not None and self._forward is not None and not graphs.open_captures:
@@ -103,9 +103,10 @@ class StepRecorder:
         if (step := self._current(session)) is not None:
             with unseen():
                 step.loss(session, roots)
-        self._passes += 1
+        self._passes, self._is_in_backward = self._passes + 1, True
 
     def after_backward(self, session: Session) -> None:
+        self._is_in_backward = False
         # Only the last pass of a step matters, and the step before shows which that is.
         if self._step is not None and self._passes >= self._usual_passes and not graphs.open_captures:
             with unseen():

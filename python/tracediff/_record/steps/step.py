@@ -114,7 +114,9 @@ class Step:
                     self._of_optimizers.append(row._replace(summary=row.summary - before.summary))
 
     def write(self, session: Session, file: NumbersFile, facts: dict[str, object]) -> None:
-        passes = [one for one in self.passes if one.use.is_used]
+        # A schedule that splits backward in two reaches the outputs only with `autograd.grad`.
+        is_split = not any(one.use.was_trained for one in self.passes)
+        passes = [one for one in self.passes if not one.use.has_graph or one.use.was_trained or (is_split and one.use.was_reached)]
         summed: dict[Entry, list[Row]] = {}
         for row in (*(row for one in passes for row in one.rows), *self._losses):
             summed.setdefault(row.entry, []).append(row)

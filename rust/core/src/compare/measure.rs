@@ -76,6 +76,8 @@ fn measured(key: usize, fit: Fit, sides: [&[Piece]; 2]) -> Measured {
     let first = sides.into_iter().flatten().next().expect("one run has it");
     let [a, b] = fit.pair.map(|mut own| {
         if first.entry.stage == Stage::Update {
+            // From the numbers that both runs kept.
+            own = own.minus(&fit.pair[0].minus(&fit.pair[1]).scaled(0.0));
             own.0[0] += own.projected_norm() as f32;
         }
         own

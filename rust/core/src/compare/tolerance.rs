@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::measure::{Measured, StepPair};
+use super::measure::{Measured, StepPair, quantile};
 use super::run::Keys;
 use crate::model::Stage;
 use crate::thresholds::{
@@ -37,6 +37,59 @@ struct Carried<'a> {
     gradient_tolerance: f64,
     /// Nothing has differed at all, so the runs are deterministic.
     is_exact: bool,
+}
+
+/// The errors of a forward pass, up to the first that rounding does not explain.
+#[derive(Default)]
+struct ForwardErrors<'a> {
+    errors: Vec<f64>,
+    largest: f64,
+    /// Where each module's input is among them.
+    entered: FxHashMap<&'a str, usize>,
+    has_differed: bool,
+}
+
+impl<'a> ForwardErrors<'a> {
+    /// An input may come from any earlier module, and an output from what its module has computed.
+    fn before(&self, name: &str, part: &str) -> f64 {
+        match self
+            .entered
+            .get(name)
+            .filter(|_| part.starts_with("output"))
+        {
+            Some(&first) => self.errors[first..]
+                .iter()
+                .fold(self.largest / GROWTH_OF_AN_ERROR, |a, &b| a.max(b)),
+            None => self.largest,
+        }
+    }
+
+    fn add(&mut self, name: &'a str, part: &str, explained: Option<f64>) {
+        self.has_differed |= explained.is_none();
+        if let Some(error) = explained.filter(|_| !self.has_differed) {
+            if part.starts_with("input") {
+                self.entered.insert(name, self.errors.len());
+            }
+            self.errors.push(error);
+            self.largest = self.largest.max(error);
+        }
+    }
+
+    /// Where no module was seen, the errors of the weights must do.
+    fn for_backward(&self, of_matrices: f64) -> f64 {
+        let last = self
+            .errors
+            .iter()
+            .rev()
+            .take(3)
+            .fold(0.0_f64, |a, &b| a.max(b));
+        let typical = quantile(self.errors.iter().copied(), 0.9).max(last);
+        if self.entered.len() > 1 {
+            typical
+        } else {
+            typical.max(of_matrices)
+        }
+    }
 }
 
 fn module_of(name: &str) -> &str {
@@ -102,7 +155,7 @@ impl<'a> Carried<'a> {
         let mut of_module: FxHashMap<&str, f64> = FxHashMap::default();
         let (mut distances, mut sizes, mut incoming, mut of_matrices) =
             (0.0, f64::MIN_POSITIVE, self.forward_error, 0.0_f64);
-        let (mut forward_error, mut has_forward) = (0.0_f64, false);
+        let (mut forward, mut given_to_backward) = (ForwardErrors::default(), None);
         for row in &mut pair.rows {
             let name = &*keys[row.key].name;
             row.tolerance = match keys[row.key].stage {
@@ -128,22 +181,22 @@ impl<'a> Carried<'a> {
                 }
                 Stage::Inputs => floor(row.epsilon.0.max(pair.summary_epsilon)),
                 Stage::Forward | Stage::Loss => {
+                    let own = of_module.get(name).copied().unwrap_or(0.0);
                     let given = incoming
-                        .max(forward_error)
-                        .max(of_module.get(name).copied().unwrap_or(0.0));
+                        .max(own)
+                        .max(forward.before(name, &keys[row.key].part));
                     let tolerance = floor(epsilon).max(GROWTH_OF_AN_ERROR * given);
-                    if row.error <= tolerance {
-                        forward_error = forward_error.max(row.error);
-                        has_forward |= !name.is_empty();
-                    }
+                    forward.add(
+                        name,
+                        &keys[row.key].part,
+                        (row.error <= tolerance).then_some(row.error),
+                    );
                     tolerance
                 }
                 Stage::Gradients | Stage::Clipping => {
-                    let given = incoming.max(forward_error).max(if has_forward {
-                        0.0
-                    } else {
-                        of_matrices
-                    });
+                    let given = incoming.max(
+                        *given_to_backward.get_or_insert_with(|| forward.for_backward(of_matrices)),
+                    );
                     let tolerance = gradient_floor(epsilon).max(GROWTH_OF_AN_ERROR * given);
                     self.gradient_tolerance = self.gradient_tolerance.max(tolerance);
                     if keys[row.key].stage == Stage::Clipping {
@@ -169,7 +222,7 @@ impl<'a> Carried<'a> {
         }
         self.is_exact = (self.is_exact || self.step.is_none())
             && pair.rows.iter().all(|row| row.distance == 0.0);
-        (self.step, self.forward_error) = (Some(step), forward_error);
+        (self.step, self.forward_error) = (Some(step), quantile(forward.errors.into_iter(), 0.5));
     }
 }
 

@@ -26,6 +26,8 @@ pub struct Draft {
     pub step: Option<u32>,
     /// The chain, and then the places where the ranks stand.
     pub causes: Vec<Link>,
+    /// The causes tell what the ranks did differently.
+    pub is_chain_shown: bool,
     pub sides: Vec<Side>,
     pub details: Vec<String>,
     pub backward: Option<BackwardDifference>,
@@ -48,6 +50,7 @@ impl Draft {
             collective: None,
             step: None,
             causes: Vec::new(),
+            is_chain_shown: true,
             sides: Vec::new(),
             details: Vec::new(),
             backward: None,

@@ -174,7 +174,9 @@ impl<'a> Diagnosis<'a> {
 
 /// Says where the numbers of the ranks, their silence or their ends mean less than they seem to.
 fn qualify(job: &AlignedJob, draft: &mut Draft) {
-    let names_ranks = !draft.culprits.is_empty() || !draft.suspects.is_empty();
+    let named = draft.culprits.len() + draft.suspects.len();
+    let names_ranks = named > 0
+        && (job.facts.naming != RankNaming::Global || job.world_size != Some(named as u32));
     if job.facts.naming == RankNaming::ByPid {
         draft.suspects.append(&mut draft.culprits);
     }
@@ -227,6 +229,7 @@ pub fn finding(
             .map(|cause| lines::cause(job, cause))
             .collect(),
         chain: causes::chain(&draft.causes)
+            .filter(|_| draft.is_chain_shown)
             .map(|link| lines::link(job, link))
             .collect(),
         step: draft.step,

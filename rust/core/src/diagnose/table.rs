@@ -94,6 +94,7 @@ rule_table! {
         NoErrorYet => straggler,
         StillOk => too_little_evidence,
         MissingRanksNotNamedYet => missing_ranks,
+        StillOk => latent_divergence,
         Always => damaged_input,
         Always => partial_history,
         Always => restarted,

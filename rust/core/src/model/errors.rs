@@ -110,7 +110,40 @@ pub fn is_communication_error(name: &str, message: &str) -> bool {
         torch_error(message),
         Some(TorchError::PortInUse | TorchError::SizesDiffer)
     );
-    is_of_peers && !is_own && device_error(message).is_none()
+    is_of_peers && !is_own && device_error(message).is_none() && !is_own_backend_error(message)
+}
+
+/// NCCL or CUDA refused something for a reason that names no other process. The rank that reports
+/// it need not be the only one that has it.
+pub fn is_own_backend_error(message: &str) -> bool {
+    const OWN: [&str; 6] = [
+        "invalid usage",
+        "invalid argument",
+        "unhandled cuda error",
+        "cuda error:",
+        "cuda failure",
+        "hip error:",
+    ];
+    const OF_PEERS: [&str; 9] = [
+        "peer",
+        "remote",
+        "connect",
+        "socket",
+        "net/ib",
+        "timed out",
+        "timeout",
+        "aborted",
+        "truncated",
+    ];
+    let (whole, reason) = (
+        message.to_ascii_lowercase(),
+        reason_line(message).to_ascii_lowercase(),
+    );
+    // Without a reason, these two are also what a lost peer looks like.
+    let is_explained = !whole.starts_with(&reason)
+        && (whole.contains("system error") || whole.contains("internal error"));
+    (is_explained || OWN.iter().any(|phrase| whole.contains(phrase)))
+        && !OF_PEERS.iter().any(|phrase| reason.contains(phrase))
 }
 
 /// An error of torch's whose cause is well known.
@@ -163,7 +196,8 @@ pub fn line_naming_parameters(message: &str) -> Option<&str> {
 /// Whether a communication error says that the backend gave up waiting, rather than that it lost a
 /// connection.
 pub fn is_timeout(message: &str) -> bool {
-    let message = message.to_ascii_lowercase();
+    // A call's description always has its limit.
+    let message = message.to_ascii_lowercase().replace("timeout(ms)", "");
     ["timed out", "timeout", "failed to pass"]
         .iter()
         .any(|phrase| message.contains(phrase))

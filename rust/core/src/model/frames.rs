@@ -101,7 +101,7 @@ const ROLES: &[(Role, &str, &str)] = &[
 fn within_library(path: &str) -> Option<&str> {
     static ROOT: LazyLock<Regex> = LazyLock::new(|| {
         let installed =
-            r"^.*(?:[/\\]|^)(?:site-packages|dist-packages|lib(?:64)?/python[0-9.]+t?)[/\\]";
+            r"^.*(?:[/\\]|^)(?:site-packages|dist-packages|lib(?:64)?/python[0-9.]+t?|Lib)[/\\]";
         let torch = r"torch/(?:_\w+|distributed|nn|autograd|optim|cuda|amp|fx|multiprocessing|profiler|overrides|serialization|functional|utils/(?:_\w+|checkpoint|data/(?:_utils|dataloader)))(?:/|\.py$)";
         Regex::new(&format!(r"{installed}(.)|(?:^|/)({torch}|tracediff/_)"))
             .expect("the pattern is valid")
@@ -116,7 +116,8 @@ fn within_library(path: &str) -> Option<&str> {
     reason = "so is Python"
 )]
 pub fn is_users_file(path: &str) -> bool {
-    path.ends_with(".py") && within_library(path).is_none()
+    let is_generated = path.contains("torchinductor_") || path.contains("torch_inductor");
+    path.ends_with(".py") && within_library(path).is_none() && !is_generated
 }
 
 impl Frame {

@@ -12,6 +12,10 @@ pub struct JobFacts {
     pub succeeded: bool,
     /// Lines were left out, so a rank's silence means nothing.
     pub omits_lines: bool,
+    /// The line that speaks of a failure just before the launcher does, or the log ends.
+    pub last_words: Option<String>,
+    /// The last exception, if the log does not show the job training after it.
+    pub last_traceback: Option<Ending>,
     pub network_errors: Vec<NetworkError>,
     pub cancelled: Option<Cancellation>,
     pub lost_hosts: Vec<String>,

@@ -27,8 +27,8 @@ mod watch;
 pub use call::{Call, CallView, State, Stream, UNKNOWN, known};
 pub use ending::{Ending, Snapshot};
 pub use errors::{
-    DeviceError, TorchError, device_error, is_communication_error, is_timeout,
-    line_naming_parameters, reason_line, torch_error,
+    DeviceError, TorchError, device_error, is_communication_error, is_own_backend_error,
+    is_timeout, line_naming_parameters, reason_line, torch_error,
 };
 pub use event_log::{
     Edge, Event, EventLog, EventTime, Exception, Graph, Handling, LoaderPass, Mark, MarkKind,

@@ -45,11 +45,11 @@ fn add_once(paths: &mut Vec<Path>, path: &Path) {
 }
 
 impl Expressions<'_> {
-    fn text(&self, node: Node) -> String {
+    pub(super) fn text(&self, node: Node) -> String {
         self.text[node.byte_range()].to_owned()
     }
 
-    fn path(&self, mut node: Node) -> Option<Path> {
+    pub(super) fn path(&self, mut node: Node) -> Option<Path> {
         let mut fields = Vec::new();
         while node.kind() != "identifier" {
             let (field, inner) = match node.kind() {
@@ -291,6 +291,7 @@ impl Expressions<'_> {
             path: self.path(value),
             reads,
             is_true: value.kind() == "true",
+            is_zero: self.text(value) == "0",
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Nothing here runs the code.
 
 mod expressions;
+mod flow;
 mod statements;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
+pub(crate) use flow::Flow;
 use index_vec::IndexVec;
 use regex::Regex;
 use rustc_hash::FxHashSet;
@@ -69,6 +71,14 @@ pub(crate) enum Kind {
     Unknown,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Jump {
+    Break,
+    Continue,
+    Return,
+    Raise,
+}
+
 /// A decision within one statement, on which one of its calls depends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum InLine {
@@ -102,6 +112,7 @@ pub(crate) struct Argument {
     pub reads: Vec<Path>,
     /// It is written as `True`.
     pub is_true: bool,
+    pub is_zero: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -133,8 +144,10 @@ pub(crate) struct Statement {
     /// The line of the innermost condition under which it runs.
     pub guard: Option<u32>,
     pub in_finally: bool,
-    /// It has a `break`, `continue`, `return` or `raise`.
-    pub jumps: bool,
+    pub jump: Option<Jump>,
+    pub is_try: bool,
+    /// Of what it assigns, returns, tests or loops over.
+    pub flow: Flow,
     /// It has a `return` or a `yield`.
     pub returns: bool,
     pub in_line: Option<InLine>,
@@ -266,6 +279,18 @@ impl Syntax {
         let after = self.statements.partition_point(|known| known.line <= line);
         let statement = &self.statements[after.checked_sub(1)?];
         (line <= statement.last_line).then_some(statement)
+    }
+
+    /// Those that begin on some lines.
+    pub(crate) fn statements_in(&self, lines: RangeInclusive<u32>) -> &[Statement] {
+        let first = self
+            .statements
+            .partition_point(|known| known.line < *lines.start());
+        &self.statements[first
+            ..self
+                .statements
+                .partition_point(|known| known.line <= *lines.end())
+                .max(first)]
     }
 
     /// The function that a variable belongs to, as seen from `scope`. It is `None` for a global.

@@ -4,7 +4,7 @@ use rustc_hash::FxHashSet;
 use tree_sitter::{Node, Parser, Tree};
 
 use super::expressions::{Expressions, children};
-use super::{InLine, Kind, Path, Scope, ScopeId, Statement, Syntax};
+use super::{Flow, InLine, Jump, Kind, Path, Scope, ScopeId, Statement, Syntax};
 
 /// Python refuses code that nests deeper.
 const MOST_DEPTH: usize = 100;
@@ -159,7 +159,21 @@ impl Walk<'_> {
             }
             kind => {
                 let keyword = kind.trim_end_matches("_statement");
-                statement.jumps = ["break", "continue", "return", "raise"].contains(&keyword);
+                statement.jump = match keyword {
+                    "break" => Some(Jump::Break),
+                    "continue" => Some(Jump::Continue),
+                    "return" => Some(Jump::Return),
+                    "raise" => Some(Jump::Raise),
+                    _ => None,
+                };
+                let inward = std::iter::successors(node.named_child(0), |own| match own.kind() {
+                    "assignment" | "augmented_assignment" => own.child_by_field_name("right"),
+                    "yield" => own.named_child(0),
+                    _ => None,
+                });
+                if let Some(value) = inward.last() {
+                    statement.flow = self.expressions(&mut Statement::default()).flow(value);
+                }
                 statement.returns = keyword == "return";
                 self.expressions(&mut statement)
                     .scan(node, keyword == "assert");
@@ -191,6 +205,13 @@ impl Walk<'_> {
             end,
             ..Self::begin(node, &inner)
         };
+        statement.is_try = node.kind() == "try_statement";
+        if let Some(tested) = node
+            .child_by_field_name("condition")
+            .or(node.child_by_field_name("right"))
+        {
+            statement.flow = self.expressions(&mut Statement::default()).flow(tested);
+        }
         for part in header {
             if node.kind() == "for_statement" && node.child_by_field_name("left") == Some(part) {
                 self.expressions(&mut statement).assign_to(part);
@@ -306,7 +327,11 @@ impl Statement {
         self.in_line = of_header.or(self.in_line).or(other.in_line);
         self.last_line = self.last_line.max(other.last_line);
         self.chooses |= other.chooses || (self.kind == Kind::Branch && !other.writes.is_empty());
-        self.jumps |= other.jumps;
+        self.jump = self.jump.or(other.jump);
+        if self.kind == Kind::Plain {
+            // Which value goes to which variable is lost.
+            self.flow = Flow::default();
+        }
         self.returns |= other.returns;
         self.reads.extend(other.reads);
         self.receivers.extend(other.receivers);

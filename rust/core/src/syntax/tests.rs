@@ -34,7 +34,7 @@ fn lines_are_read_as_python_reads_them() {
         (&at(1).loops[..], &at(9).loops[..], &at(10).loops[..]),
         (&[1][..], &[1][..], &[][..])
     );
-    assert!(at(9).jumps && at(7).invocations.len() == 2);
+    assert!(at(9).jump.is_some() && at(7).invocations.len() == 2);
 }
 
 #[test]

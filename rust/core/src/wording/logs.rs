@@ -12,9 +12,24 @@ pub fn caveats(facts: &JobFacts) -> impl Iterator<Item = &'static str> {
             "the files give no ranks, so the processes are numbered in the order of their pids",
         ),
     };
-    let omission =
-        "repeated lines are left out of this log, so a rank that seems silent may not be";
+    let omission = "this log leaves lines out, so other ranks may have printed the same";
     naming
         .into_iter()
         .chain(facts.omits_lines.then_some(omission))
+}
+
+/// Nothing shows which process wrote it.
+pub fn last_words(facts: &JobFacts) -> Option<String> {
+    let traceback = facts.last_traceback.as_ref().map(|ending| {
+        format!(
+            "before that, a process {}",
+            super::sides::how_it_ended(ending)
+        )
+    });
+    traceback.or_else(|| {
+        Some(format!(
+            "the last line before that to speak of a failure is: {}",
+            facts.last_words.as_ref()?
+        ))
+    })
 }

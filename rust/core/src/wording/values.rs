@@ -45,6 +45,22 @@ pub fn differing(job: &AlignedJob, pairs: &[Held]) -> Vec<String> {
     pairs.chunks_exact(2).filter_map(sentence).collect()
 }
 
+/// `loss = 0.4 on rank 0, 0.3 on rank 1`, for values of one name.
+pub fn each(job: &AlignedJob, all: &[Held]) -> Option<String> {
+    let sides = all.iter().filter_map(|held| {
+        Some(format!(
+            "{} on {}",
+            text(held.value, &[])?,
+            ranks(job, &held.traces)
+        ))
+    });
+    Some(format!(
+        "{} = {}",
+        all.first()?.name,
+        sides.collect::<Vec<_>>().join(", ")
+    ))
+}
+
 /// Only a string's hash is recorded, so it is known only if it is one of the `literals`.
 fn text(value: Value, literals: &[String]) -> Option<String> {
     Some(match value {

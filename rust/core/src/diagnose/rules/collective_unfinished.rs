@@ -7,9 +7,9 @@ use crate::diagnose::symptoms::{Kind, Symptom};
 use crate::diagnose::{Describe, Draft, causes};
 use crate::evidence::rank_state::RankState;
 use crate::evidence::{AlignedJob, Outcome};
-use crate::model::{DEFAULT_GROUP, Ending, Op, State, TraceId, Unranked, waits_for_ranks};
+use crate::model::{CallRef, DEFAULT_GROUP, Ending, Op, State, TraceId, Unranked, waits_for_ranks};
 use crate::wording::phrases::{in_step, ranks};
-use crate::wording::{Page, Remedy, sides};
+use crate::wording::{Page, Remedy, calls, sides};
 
 pub const PAGE: Page = Page {
     kind: "collective-unfinished",
@@ -209,6 +209,37 @@ fn never_finished(job: &AlignedJob, wait: &Wait) -> Draft {
         };
     }
     let is_logged = job.shows().only_failures;
+    let firsts = group.members.iter().filter_map(|member| {
+        Some(CallRef::new(
+            member.trace,
+            job.trace(member.trace).calls().next()?.id,
+        ))
+    });
+    let firsts: Vec<CallRef> = firsts
+        .filter(|&own| is_logged && job.group_of(own).id == group.id)
+        .collect();
+    let differs = |own: &CallRef| {
+        let own = job.call(*own);
+        own.seq != call.seq
+            || (own.op() != Op::Other
+                && op != Op::Other
+                && own.signature().payload() != call.signature().payload())
+    };
+    if firsts.iter().any(differs) {
+        let summary = format!(
+            "{} failed in different calls, and the log does not show why",
+            ranks(job, &firsts)
+        );
+        return Draft {
+            sides: sides::grouped(job, &firsts, |own| calls::with_group(job, own)),
+            ..Draft::error(summary, &ONLY_SEEMS_ALIKE).at(job, wait.first())
+        };
+    }
+    let verb = if wait.waiters.iter().any(|own| job.timed_out(own)) {
+        "timed out"
+    } else {
+        "failed"
+    };
     let has_all_members =
         !is_logged || (!group.inferred && (job.knows_world_size() || group.name != DEFAULT_GROUP));
     let summary = if has_all_members {
@@ -218,7 +249,7 @@ fn never_finished(job: &AlignedJob, wait: &Wait) -> Draft {
         )
     } else {
         format!(
-            "{} timed out in {}, and the log does not show whether the group has other members",
+            "{} {verb} in {}, and the log does not show whether the group has other members",
             ranks(job, &wait.waiters),
             op.name()
         )

@@ -3,7 +3,7 @@
 use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::{Cancellation, Ending, SIGHUP, signal_name};
-use crate::wording::{Page, Remedy};
+use crate::wording::{Page, Remedy, logs};
 
 pub const PAGE: Page = Page {
     kind: "job-cancelled",
@@ -42,7 +42,7 @@ pub fn check(job: &AlignedJob) -> Option<JobCancelled> {
 }
 
 impl Describe for JobCancelled {
-    fn describe(self, _: &AlignedJob) -> Draft {
+    fn describe(self, job: &AlignedJob) -> Draft {
         let summary = match self.0 {
             Cancellation::TimeLimit => "the scheduler ended the job at its time limit".into(),
             Cancellation::Preempted => "the job was preempted".into(),
@@ -51,14 +51,21 @@ impl Describe for JobCancelled {
                 format!("the job was told to stop by {}", signal_name(signal))
             }
         };
-        Draft::undecided(
-            summary,
-            if self.0 == Cancellation::Signal(SIGHUP) {
-                &HUNG_UP
-            } else {
-                &FIX
-            },
-        )
+        let remedy = if self.0 == Cancellation::Signal(SIGHUP) {
+            &HUNG_UP
+        } else {
+            &FIX
+        };
+        let error = job
+            .facts
+            .last_traceback
+            .as_ref()
+            .filter(|ending| ending.is_own_failure())
+            .and(logs::last_words(&job.facts));
+        Draft {
+            details: Vec::from_iter(error),
+            ..Draft::undecided(summary, remedy)
+        }
     }
 }
 

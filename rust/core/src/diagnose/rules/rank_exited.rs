@@ -10,7 +10,7 @@ use crate::evidence::chain::Link;
 use crate::evidence::{AlignedJob, Outcome};
 use crate::model::{Ending, Op, Unranked};
 use crate::wording::phrases::{agreeing, ranks};
-use crate::wording::{Page, Remedy, sides};
+use crate::wording::{Page, Remedy, logs, sides};
 
 pub const PAGE: Page = Page {
     kind: "rank-exited",
@@ -47,8 +47,8 @@ const BEFORE_JOINING: Remedy = Remedy {
 
 const NO_REASON: Remedy = Remedy {
     heading: "The log has only its exit status",
-    help: "its own error is not in this log: look in the output before the launcher's summary, and \
-        in the logs of the other nodes",
+    help: "no traceback of it was found: read the output just before the launcher's summary, and the \
+        logs of the other nodes",
     example: "",
 };
 
@@ -90,10 +90,14 @@ impl Describe for RankExited<'_> {
                 } else {
                     &NO_REASON
                 };
-                failed.draft(job, &what, remedy).with_help_from_chain(job)
+                let mut draft = failed.draft(job, &what, remedy).with_help_from_chain(job);
+                draft.details.extend(logs::last_words(&job.facts));
+                draft
             }
             Self::Unranked(process) => {
-                process.draft(job, "exited with an error status", &NO_REASON)
+                let mut draft = process.draft(job, "exited with an error status", &NO_REASON);
+                draft.details.extend(logs::last_words(&job.facts));
+                draft
             }
             Self::Gone(places) => {
                 let gone: Vec<_> = job.traces_with(Outcome::Finished).collect();

@@ -5,7 +5,7 @@ use crate::diagnose::symptoms::failure::FailedRanks;
 use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::{Ending, TraceId, Unranked, is_crash};
-use crate::wording::{Page, Remedy, sides};
+use crate::wording::{Page, Remedy, logs, sides};
 
 pub const PAGE: Page = Page {
     kind: "rank-killed",
@@ -60,7 +60,7 @@ pub fn check<'a>(_: &AlignedJob, symptom: &'a Symptom) -> Option<RankKilled<'a>>
 
 impl Describe for RankKilled<'_> {
     fn describe(self, job: &AlignedJob) -> Draft {
-        match self {
+        let mut draft = match self {
             Self::Ranked(failed) => {
                 let what = failed
                     .ending
@@ -83,7 +83,9 @@ impl Describe for RankKilled<'_> {
                 &sides::how_it_ended(&process.ending),
                 remedy(Some(&process.ending)),
             ),
-        }
+        };
+        draft.details.extend(logs::last_words(&job.facts));
+        draft
     }
 }
 

@@ -4,7 +4,7 @@ use crate::diagnose::{Describe, Draft};
 use crate::evidence::AlignedJob;
 use crate::model::CallView;
 use crate::report::Severity;
-use crate::wording::{Page, Remedy};
+use crate::wording::{Page, Remedy, sides};
 
 pub const PAGE: Page = Page {
     kind: "too-little-evidence",
@@ -74,7 +74,21 @@ fn has_shared_calls(job: &AlignedJob) -> bool {
 }
 
 impl Describe for TooLittleEvidence {
-    fn describe(self, _: &AlignedJob) -> Draft {
+    fn describe(self, job: &AlignedJob) -> Draft {
+        let traceback = job
+            .facts
+            .last_traceback
+            .as_ref()
+            .map(|ending| format!("a process {}", sides::how_it_ended(ending)));
+        if let (Self::NoFailure, Some(error)) = (&self, traceback.or(job.facts.last_words.clone()))
+        {
+            let summary =
+                "the log ends soon after an error, and does not show whether that ended the job";
+            return Draft {
+                details: vec![error],
+                ..Draft::undecided(summary, &FIX)
+            };
+        }
         let summary = match self {
             Self::NothingRecorded => "no process of the job used torch in a way that is recorded",
             Self::NoWholeRank => "no rank can be read whole, so there is nothing to compare",

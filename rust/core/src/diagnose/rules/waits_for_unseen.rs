@@ -6,7 +6,7 @@ use crate::diagnose::symptoms::unseen::WaitsForUnseen;
 use crate::diagnose::symptoms::{Kind, Symptom};
 use crate::diagnose::{Describe, Draft};
 use crate::evidence::{AlignedJob, Outcome};
-use crate::model::{CallRef, Rank};
+use crate::model::{CallRef, Ending, Rank};
 use crate::report::Severity;
 use crate::wording::phrases::{agreeing, named, ranks};
 use crate::wording::{Page, Remedy, calls, sides};
@@ -16,7 +16,7 @@ pub const PAGE: Page = Page {
     title: "The ranks that left a record wait for ones that did not",
     meaning: "A missing file is a gap in the evidence, so those ranks are suspects and the \
         verdict is inconclusive. A timeout in a log is still an error.",
-    remedies: &[FIX, FROM_A_LOG, ONLY_A_PART, ELSEWHERE],
+    remedies: &[FIX, FROM_A_LOG, ONLY_A_PART, HIDDEN, ELSEWHERE],
 };
 
 const FIX: Remedy = Remedy {
@@ -38,6 +38,13 @@ const ONLY_A_PART: Remedy = Remedy {
     heading: "From a part of a log",
     help: "these ranks only waited, and the cause is most likely elsewhere: analyse the whole \
         output of all nodes together",
+    example: "",
+};
+
+const HIDDEN: Remedy = Remedy {
+    heading: "The other ranks' output is not shown",
+    help: "get every rank's output, which `--local-ranks-filter` and Ray's removal of repeats hide, \
+        or record the job with `tracediff run`",
     example: "",
 };
 
@@ -122,9 +129,27 @@ fn for_silent(
             ..draft
         };
     }
+    let has_aborted = |&rank: &Rank| {
+        job.trace_of(rank)
+            .is_some_and(|trace| job.trace(trace).ending == Some(Ending::TimedOut))
+    };
+    if unseen.iter().all(has_aborted) || job.facts.omits_lines {
+        let how = if unseen.iter().all(has_aborted) {
+            "gave up or aborted too, in a call that the log does not show"
+        } else {
+            "may have too, since the log leaves lines out"
+        };
+        return Draft {
+            suspects: Vec::new(),
+            ..draft(format!("{waiters}, and {} {how}", named(unseen)), &HIDDEN)
+        };
+    }
     let verb = agreeing(unseen, "is", "are");
     draft(
-        format!("{waiters}, and {} {verb} silent in the log", named(unseen)),
+        format!(
+            "{waiters}, and {} {verb} silent about it in the log",
+            named(unseen)
+        ),
         &FROM_A_LOG,
     )
 }
@@ -141,7 +166,12 @@ fn from_a_log(job: &AlignedJob, waiting: &WaitsForUnseen) -> Draft {
         .map(|&call| job.call(call).op())
         .max()
         .unwrap_or_default();
-    let waiters = format!("{} timed out in {}", ranks(job, &wait.waiters), op.name());
+    let verb = if wait.waiters.iter().any(|call| job.timed_out(call)) {
+        "timed out"
+    } else {
+        "failed"
+    };
+    let waiters = format!("{} {verb} in {}", ranks(job, &wait.waiters), op.name());
     let Some(elsewhere) = unseen.iter().map(other_call).collect::<Option<Vec<_>>>() else {
         return for_silent(job, unseen, &waiters, |summary, remedy| {
             waiting.complete(job, Draft::error(summary, remedy))

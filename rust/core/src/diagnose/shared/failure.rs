@@ -29,7 +29,13 @@ impl FailedRanks<'_> {
             blame,
         } = self.failure;
         let step = job.step(failed[0]);
-        let summary = format!("{} {what}{}", self.subject(job), in_step(step));
+        let subject = self.subject(job);
+        let what = if subject.starts_with("ranks") {
+            what.replacen("was ", "were ", 1)
+        } else {
+            what.into()
+        };
+        let summary = format!("{subject} {what}{}", in_step(step));
         let waiting = waiters.first().map(|&call| {
             sides::with_wait(
                 job,

@@ -7,7 +7,8 @@ use crate::diagnose::{Blame, causes};
 use crate::evidence::chain::Link;
 use crate::evidence::{AlignedJob, Outcome, SharedHistory, chain};
 use crate::model::{
-    CallRef, Ending, InTrace, Point, Signature, TorchError, TraceId, points, torch_error,
+    CallRef, Ending, InTrace, Point, Signature, TorchError, TraceId, is_own_backend_error, points,
+    torch_error,
 };
 
 pub struct Failure {
@@ -130,8 +131,20 @@ fn blame(history: &SharedHistory, failed: Vec<Point>, rest: Vec<Point>) -> Blame
     {
         return Blame::decide(history, &[failed, rest], 0);
     }
+    let is_of_nccl = history
+        .job
+        .trace(failed[0])
+        .ending
+        .as_ref()
+        .is_some_and(|ending| {
+            ending.message().contains("NCCL error")
+                && is_own_backend_error(ending.message())
+                && ending.device_error().is_none()
+        });
     Blame {
-        is_tie: error == Some(TorchError::SizesDiffer) || !stands_out(history, &failed, &rest),
+        is_tie: is_of_nccl
+            || error == Some(TorchError::SizesDiffer)
+            || !stands_out(history, &failed, &rest),
         odd: failed,
         rest,
     }
@@ -169,7 +182,7 @@ fn stands_out(history: &SharedHistory, failed: &[Point], rest: &[Point]) -> bool
         .all(|point| ending(point).and_then(Ending::device_error).is_some())
         || rest.iter().any(got_further)
         // A log has all the errors that were printed before the launcher acted.
-        || (job.log(failed[0]).is_none() && failed.len() <= rest.len())
+        || (job.log(failed[0]).is_none() && failed.len() <= rest.len() && !job.facts.omits_lines)
         || chain::got_past(history, failed[0], rest[0])
 }
 

@@ -163,13 +163,27 @@ fn those(job: &AlignedJob, is_one: impl Fn(TraceId) -> bool) -> Vec<TraceId> {
 
 fn sides(job: &AlignedJob) -> Vec<Vec<TraceId>> {
     let mut sides: IndexMap<_, Vec<TraceId>> = IndexMap::new();
+    // A traceback begins where its exception was caught, so some are only shorter.
+    let raised = job
+        .trace_ids()
+        .filter(|&trace| job.trace(trace).ending.is_some());
+    let depths = raised.map(|trace| job.stack(trace).iter().filter(|frame| frame.user).count());
+    let depth = depths
+        .filter(|&depth| depth > 0)
+        .min()
+        .unwrap_or(usize::MAX);
     for trace in job.trace_ids() {
         let op = match job.rank_state(trace) {
             RankState::Waits(op) => Some(op),
             RankState::WaitsForDevice | RankState::MayWait => None,
             _ => continue,
         };
-        let place: Vec<&Frame> = job.stack(trace).iter().filter(|frame| frame.user).collect();
+        let place: Vec<&Frame> = job
+            .stack(trace)
+            .iter()
+            .filter(|frame| frame.user)
+            .take(depth)
+            .collect();
         let payload = job
             .trace(trace)
             .calls()

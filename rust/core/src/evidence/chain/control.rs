@@ -275,7 +275,8 @@ impl Comparison<'_> {
             .filter(|step| !tidies_up(step))
             .last()
             .unwrap_or(at);
-        let jumps = execution.statement(last).jumps && !self.is_running(side, last) && last != at;
+        let jumps =
+            execution.statement(last).jump.is_some() && !self.is_running(side, last) && last != at;
         let is_loop = execution.statement(at).kind == Kind::Loop;
         [at, last]
             .into_iter()

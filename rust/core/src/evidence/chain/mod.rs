@@ -14,6 +14,7 @@ mod data;
 mod exceptions;
 mod execution;
 mod habits;
+pub mod latent;
 mod link;
 mod peers;
 #[cfg(test)]

@@ -6,7 +6,8 @@ use regex::Regex;
 use rustc_hash::FxHashMap;
 
 use super::Log;
-use super::fact::{Fact, Reach, What, Who, job_succeeded};
+use super::clock::seconds_apart;
+use super::fact::{Fact, Reach, Traceback, What, Who, job_succeeded};
 use crate::model::Rank;
 use crate::read::names;
 use crate::thresholds::{LOGGED_END_SECONDS, LOGS_APART_SECONDS};
@@ -55,11 +56,19 @@ fn end(fact: &Fact) -> Option<End> {
 
 /// Whether two facts about the same end of one rank are of different processes.
 fn contradict(a: &Fact, b: &Fact) -> bool {
-    let apart = a.time.zip(b.time).map_or(0, |(a, b)| (a - b).abs());
+    let apart = a.time.zip(b.time).map_or(0, |(a, b)| seconds_apart(a, b));
     // Each node has a process with a given local rank.
     let other_pid = a.who.rank.is_some() && a.who.pid.zip(b.who.pid).is_some_and(|(a, b)| a != b);
     let other_error = match (&a.what, &b.what) {
-        (What::Raised(a), What::Raised(b)) => a.name != b.name && a.stack.last() == b.stack.last(),
+        (What::Raised(a), What::Raised(b)) => {
+            // The script may have been edited between two runs.
+            let start = |own: &Traceback| {
+                own.stack
+                    .last()
+                    .map(|frame| (frame.file.clone(), frame.function.clone()))
+            };
+            a.name != b.name && start(a) == start(b)
+        }
         _ => false,
     };
     other_pid || other_error || (a.who.likely_rank().is_some() && apart > LOGGED_END_SECONDS)
@@ -162,16 +171,20 @@ impl Attempt {
 
     fn accepts(&self, other: &Self) -> bool {
         let apart = self.span.zip(other.span);
-        let apart = apart.map_or(0, |(a, b)| a.0.max(b.0) - a.1.min(b.1));
+        let apart = apart.map_or(0, |(a, b)| {
+            let overlap = a.0.max(b.0) <= a.1.min(b.1);
+            if overlap {
+                0
+            } else {
+                seconds_apart(a.1, b.0).min(seconds_apart(a.0, b.1))
+            }
+        });
         let is_contradicted = |(end, &theirs): (&End, &usize)| {
             let ours = self.ends.get(end);
             ours.is_some_and(|&ours| contradict(&self.facts[ours], &other.facts[theirs]))
         };
         let ended_otherwise = (self.succeeded && other.failed) || (self.failed && other.succeeded);
-        apart <= LOGS_APART_SECONDS
-            && !ended_otherwise
-            && !self.files.contains(&other.files[0])
-            && !other.ends.iter().any(is_contradicted)
+        apart <= LOGS_APART_SECONDS && !ended_otherwise && !other.ends.iter().any(is_contradicted)
     }
 }
 
@@ -208,8 +221,16 @@ pub fn sort(mut logs: Vec<Log>, rank_pattern: Option<&Regex>) -> Vec<Attempt> {
     let mut attempts: Vec<Attempt> = Vec::new();
     for mut log in logs {
         name_speaker(&mut log, rank_pattern);
-        for new in split(log) {
-            let latest = attempts.iter_mut().rev().take(MOST_ATTEMPTS_TRIED);
+        // Files that several runs were appended to agree on the last run.
+        let mut place = attempts.len();
+        for new in split(log).into_iter().rev() {
+            let is_of_other_file = |known: &&mut Attempt| !known.files.contains(&new.files[0]);
+            let latest = attempts
+                .iter_mut()
+                .rev()
+                .take(MOST_ATTEMPTS + MOST_ATTEMPTS_TRIED)
+                .filter(is_of_other_file)
+                .take(MOST_ATTEMPTS_TRIED);
             let apart = |known: &&mut Attempt| {
                 let starts = known.span.zip(new.span);
                 (
@@ -218,8 +239,11 @@ pub fn sort(mut logs: Vec<Log>, rank_pattern: Option<&Regex>) -> Vec<Attempt> {
                 )
             };
             match latest.filter(|known| known.accepts(&new)).min_by_key(apart) {
-                Some(known) => known.take_in(new.files, new.facts),
-                None => attempts.push(new),
+                Some(known) => {
+                    known.take_in(new.files, new.facts);
+                    place = 0;
+                }
+                None => attempts.insert(place, new),
             }
         }
     }

@@ -1,23 +1,24 @@
 //! Reads a file's lines in order, and joins the messages that span several of them.
 
+use std::collections::BTreeSet;
 use std::mem::take;
 
 use rustc_hash::FxHashMap;
 
 use super::fact::{Call, Fact, GroupTag, Reach, What, Who};
 use super::lines::{self, Line};
-use super::messages::{self, Message, Summary};
+use super::messages::{self, Message, Python, Summary};
 use super::ncclras;
+use super::output::Output;
+use super::prefixes::{self, Level, Prefixes};
 use super::scan::Excerpts;
 use super::threads::{Thread, Threads};
 use super::tracebacks::{self, Ended, Tracebacks};
-use crate::model::{Ending, Signature};
+use crate::model::{Ending, Signature, plausible_rank};
 
 /// An error's message is taken to go on for at most this many lines.
 const MOST_MESSAGE_LINES: usize = 10;
 const MOST_MESSAGE_BYTES: usize = 4000;
-/// Output that was passed over counts as this many lines.
-const LINES_PASSED_OVER: usize = 1000;
 /// Six for each of 16,384 ranks.
 const MOST_FACTS: usize = 100_000;
 const MOST_FRAMES: usize = 256;
@@ -30,6 +31,8 @@ struct Speaker {
     last_error: Option<(usize, usize)>,
     /// Those whom its next traceback or stacks are of.
     subjects: Vec<Who>,
+    /// The process that the first line of its open traceback names.
+    named: Who,
     summary: Who,
     /// The stacks that it is printing, and the fact that is to hold them.
     stacks: Option<(usize, Threads)>,
@@ -40,8 +43,11 @@ struct Speaker {
 struct Reader {
     facts: Vec<Fact>,
     speakers: FxHashMap<Who, Speaker>,
-    /// How many lines of the job's own output there have been.
-    other_lines: usize,
+    output: Output,
+    /// The ranks whose output torchrun passes on.
+    shown_ranks: BTreeSet<u32>,
+    /// The global rank of the node's first process, if its launcher has said so.
+    first_rank: Option<u32>,
     /// The line that is being read.
     who: Who,
     group: Option<GroupTag>,
@@ -58,20 +64,24 @@ pub fn facts(excerpts: Excerpts) -> Vec<Fact> {
     let count = excerpts.texts.len();
     for (index, text) in excerpts.texts.into_iter().enumerate() {
         let text = lines::without_noise(&text);
-        for line in lines::split(&text) {
-            for part in &lines::parse(&line) {
-                reader.line(part);
-            }
+        let whole = lines::split(&text);
+        let mut parts: Vec<Line> = whole.iter().flat_map(|line| lines::parse(line)).collect();
+        let learnt = Prefixes::learn(&parts.iter().map(|part| part.text));
+        for part in &mut parts {
+            part.strip(&learnt);
+            reader.line(part);
         }
-        if index + 1 < count || !excerpts.reaches_end {
-            reader.other_lines += LINES_PASSED_OVER;
+        if index + 1 < count {
+            reader.output.pass_over();
         }
     }
-    let omits_messages = excerpts.omits_messages || reader.facts.len() >= MOST_FACTS;
+    reader.last_words();
+    let is_filtered = reader.shown_ranks.len() == 1;
+    let omits_messages = excerpts.omits_messages || is_filtered || reader.facts.len() >= MOST_FACTS;
     if omits_messages {
         reader.add(Who::default(), What::LinesOmitted);
     }
-    reader.finish(excerpts.reaches_end);
+    reader.finish();
     reader.facts.shrink_to_fit();
     reader.facts
 }
@@ -88,14 +98,21 @@ impl Reader {
         self.facts.len() - 1
     }
 
+    fn last_words(&mut self) {
+        if let Some(text) = self.output.take_last_words() {
+            self.add(Who::default(), What::LastWords(text));
+        }
+    }
+
     fn line(&mut self, line: &Line) {
+        self.shown_ranks.extend(line.shown_rank);
         if self.facts.len() >= MOST_FACTS {
             return;
         }
         let mut messages = messages::find(line.text);
         let known = self.speakers.remove(&line.speaker);
         if messages.is_empty() && known.is_none() {
-            self.other_lines += usize::from(!line.text.trim().is_empty());
+            self.output.add(line.text);
             return;
         }
         let mut speaker = known.unwrap_or_default();
@@ -143,7 +160,7 @@ impl Reader {
             message.push('\n');
             message.extend(line.text.chars().take(MOST_MESSAGE_BYTES));
         }
-        self.other_lines += 1;
+        self.output.add(line.text);
     }
 
     fn message(&mut self, speaker: &mut Speaker, line: &Line, message: Message) {
@@ -156,16 +173,24 @@ impl Reader {
                 }
             }
             Message::About(all, what) => {
-                for who in all {
+                if matches!(what, What::ToldToStop | What::Exited(_)) {
+                    self.last_words();
+                }
+                for mut who in all {
+                    if what == What::LauncherRan {
+                        who.rank =
+                            self.first_rank
+                                .zip(who.local_rank)
+                                .and_then(|(first, local)| {
+                                    plausible_rank(i64::from(first) + i64::from(local))
+                                });
+                    }
                     self.add(beside(who, &line.speaker), what.clone());
                 }
             }
             Message::OfMembers { own, members } => self.members(speaker, own, members),
-            Message::Python(part) => {
-                if let Some(ended) = speaker.tracebacks.read(part) {
-                    self.traceback(speaker, line, ended);
-                }
-            }
+            Message::FirstRank(rank) => self.first_rank = Some(rank),
+            Message::Python(part) => self.python(speaker, line, part),
             Message::Subject(subjects) => {
                 self.end_stacks(speaker);
                 speaker.subjects = subjects;
@@ -175,7 +200,7 @@ impl Reader {
                     self.facts[index].who.group_rank = Some(rank);
                     // The lines up to here were the error's message, and not the job going on.
                     if let What::Raised(traceback) = &mut self.facts[index].what {
-                        traceback.lines_after = self.other_lines;
+                        traceback.lines_after = self.output.counts;
                     }
                 }
             }
@@ -246,6 +271,22 @@ impl Reader {
         }
     }
 
+    fn python(&mut self, speaker: &mut Speaker, line: &Line, part: Python) {
+        let parts = match part {
+            Python::Exception { name, message } => tracebacks::untangle(&name, &message),
+            Python::Begins => {
+                speaker.named = prefixes::named_in(line.text);
+                vec![Python::Begins]
+            }
+            other => vec![other],
+        };
+        for part in parts {
+            if let Some(ended) = speaker.tracebacks.read(part) {
+                self.traceback(speaker, line, ended);
+            }
+        }
+    }
+
     /// Group ranks are taken for global ones, unless the speaker's own two differ.
     fn members(&mut self, speaker: &Speaker, own: Option<u32>, members: Vec<(u32, What)>) {
         let differs = own.zip(self.who.rank).map(|(own, rank)| own != rank);
@@ -265,8 +306,10 @@ impl Reader {
         let subjects = take(&mut speaker.subjects);
         if line.has_rank_prefix || !subjects.is_empty() {
             traceback.reach = Reach::Uncaught;
+        } else if line.level == Level::Harmless && traceback.reach == Reach::Function {
+            traceback.reach = Reach::Handled;
         }
-        traceback.lines_after = self.other_lines;
+        traceback.lines_after = self.output.counts;
         let last = speaker.last_error.map(|(index, _)| index);
         if let Some(index) = last
             && let What::Raised(earlier) = &mut self.facts[index].what
@@ -280,12 +323,17 @@ impl Reader {
             if earlier.message.starts_with("Caught ") && earlier.message.contains(" process") {
                 earlier.message = traceback.message;
                 earlier.stack.splice(0..0, traceback.stack);
-                earlier.lines_after = self.other_lines;
+                earlier.lines_after = self.output.counts;
                 return;
             }
         }
         let speakers = if subjects.is_empty() {
-            vec![self.who.clone()]
+            let (named, own) = (take(&mut speaker.named), self.who.clone());
+            vec![Who {
+                rank: own.rank.or(named.rank),
+                local_rank: own.local_rank.or(named.local_rank),
+                ..own
+            }]
         } else {
             subjects
         };
@@ -329,7 +377,7 @@ impl Reader {
         }
     }
 
-    fn finish(&mut self, reaches_end: bool) {
+    fn finish(&mut self) {
         let mut speakers: Vec<(Who, Speaker)> = self.speakers.drain().collect();
         speakers.sort_by_key(|(who, _)| (who.rank, who.task, who.pid));
         let has_error = self
@@ -338,18 +386,14 @@ impl Reader {
             .any(|fact| fact.what.is_failure() || matches!(fact.what, What::Raised(_)));
         for (who, mut speaker) in speakers {
             self.end_stacks(&mut speaker);
-            if let Some(mut traceback) = speaker
-                .tracebacks
-                .cut_off()
-                .filter(|_| reaches_end && !has_error)
-            {
-                traceback.lines_after = self.other_lines;
+            if let Some(mut traceback) = speaker.tracebacks.cut_off().filter(|_| !has_error) {
+                traceback.lines_after = self.output.counts;
                 self.add(who, What::Raised(traceback));
             }
         }
         for fact in &mut self.facts {
             if let What::Raised(traceback) = &mut fact.what {
-                traceback.lines_after = self.other_lines - traceback.lines_after;
+                traceback.lines_after = self.output.counts.since(traceback.lines_after);
             }
         }
     }

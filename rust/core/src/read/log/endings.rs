@@ -8,7 +8,7 @@ use crate::model::{
     Ending, Rank, SIGABRT, SIGHUP, SIGINT, SIGKILL, SIGTERM, Snapshot, Trace, Unranked,
     device_error, is_communication_error, is_timeout, signal_description, waits_for_ranks,
 };
-use crate::thresholds::{LINES_AFTER_A_FATAL_ERROR, LINES_OF_A_DEVICE_ERROR};
+use crate::thresholds::{LINES_AFTER_A_FATAL_ERROR, LINES_OF_A_DEVICE_ERROR, LINES_OF_CLEARING_UP};
 
 const MOST_UNRANKED: usize = 64;
 
@@ -24,7 +24,9 @@ struct Context {
     has_timeout: bool,
     /// For each file, where the job is first seen to be over for another reason.
     over_at: BTreeMap<usize, usize>,
+    was_cancelled: bool,
     stopped: BTreeSet<Rank>,
+    with_error_status: BTreeSet<Rank>,
     out_of_memory: bool,
 }
 
@@ -48,6 +50,12 @@ impl Context {
             has_uncaught: has(|what| matches!(what, What::Raised(_)) && what.is_failure()),
             has_timeout: has(|what| matches!(what, What::TimedOut | What::SignalledDump)),
             over_at,
+            was_cancelled: has(|what| matches!(what, What::Cancelled(_))),
+            with_error_status: facts
+                .iter()
+                .filter(|fact| matches!(fact.what, What::Exited(Exit::Status(1..))))
+                .filter_map(|fact| fact.who.rank)
+                .collect(),
             stopped: stopped.filter_map(|fact| fact.who.rank).collect(),
             out_of_memory: has(|what| *what == What::Exited(Exit::OutOfMemory)),
         }
@@ -62,17 +70,32 @@ impl Context {
             ..
         } = traceback;
         let own_lines = device_error(message).map_or(0, |_| LINES_OF_A_DEVICE_ERROR);
-        let is_near_the_end = *lines_after <= LINES_AFTER_A_FATAL_ERROR;
+        let is_near_the_end =
+            lines_after.progress + lines_after.others <= LINES_AFTER_A_FATAL_ERROR;
+        // A program may catch an error only to log it, and then stop.
+        let nothing_went_on = lines_after.progress == 0
+            && (lines_after.others <= own_lines || (is_near_the_end && lines_after.failures > 0));
         match traceback.reach {
             Reach::Uncaught => true,
+            Reach::Handled => false,
             _ if self.succeeded => false,
             _ if is_communication_error(name, message) => {
                 is_near_the_end || self.has_error_status || self.rules_out_exceptions
             }
             // torch would have put the rank before it, as it did with the others.
             _ if self.has_uncaught || self.rules_out_exceptions => false,
-            Reach::Top => self.has_error_status || is_near_the_end,
-            Reach::Function => *lines_after <= own_lines || (is_last && self.has_error_status),
+            // Exit handlers and a scheduler's summary may print much, and little of it is like training.
+            Reach::Top => {
+                self.has_error_status
+                    || (lines_after.progress <= LINES_AFTER_A_FATAL_ERROR
+                        && lines_after.others <= LINES_OF_CLEARING_UP)
+            }
+            Reach::Function => {
+                nothing_went_on
+                    || (is_last
+                        && self.has_error_status
+                        && lines_after.progress <= LINES_AFTER_A_FATAL_ERROR)
+            }
         }
     }
 
@@ -138,6 +161,18 @@ fn raised(traceback: &Traceback) -> Ending {
     }
 }
 
+/// The last exception, unless the job is seen to train after it.
+pub fn last_unexplained(facts: &[Fact]) -> Option<Ending> {
+    let last = facts.iter().rev().find_map(|fact| match &fact.what {
+        What::Raised(traceback) => Some(traceback),
+        _ => None,
+    });
+    let is_open = |own: &&Traceback| {
+        own.lines_after.progress == 0 && own.lines_after.others <= LINES_AFTER_A_FATAL_ERROR
+    };
+    last.filter(is_open).map(raised)
+}
+
 /// An ending without a rank, and the launcher's words that would fit it.
 struct Nameless {
     process: Unranked,
@@ -150,7 +185,7 @@ pub fn assign(facts: &[Fact], traces: &mut BTreeMap<Rank, Trace>) -> Vec<Unranke
     let last_traceback = facts
         .iter()
         .rposition(|fact| matches!(fact.what, What::Raised(_)));
-    let mut nameless: Vec<Nameless> = Vec::new();
+    let (mut nameless, mut first_error): (Vec<Nameless>, Option<Ending>) = (Vec::new(), None);
     for (index, fact) in facts.iter().enumerate() {
         let ending = context.own_ending(fact, Some(index) == last_traceback);
         let stack = match &fact.what {
@@ -158,7 +193,23 @@ pub fn assign(facts: &[Fact], traces: &mut BTreeMap<Rank, Trace>) -> Vec<Unranke
             What::Raised(traceback) if ending.is_some() => &traceback.stack,
             _ => &[][..],
         };
-        let is_echo = context.is_after_the_end(index, fact);
+        // Another node's launcher does not stop this rank, and a signal does not end it with a status.
+        let failed_by_itself = || {
+            let has_status = fact
+                .who
+                .rank
+                .is_some_and(|rank| context.with_error_status.contains(&rank));
+            let is_known =
+                |known: &Ending| ending.as_ref().is_some_and(|own| are_alike(own, known));
+            (has_status && !context.has_timeout && !context.was_cancelled)
+                || first_error.as_ref().is_some_and(is_known)
+        };
+        let is_echo = context.is_after_the_end(index, fact) && !failed_by_itself();
+        first_error = first_error.or_else(|| {
+            ending
+                .clone()
+                .filter(|own| !is_echo && own.is_own_failure())
+        });
         let ending = ending.filter(|ending| !(is_echo && ending.is_own_failure()));
         if let Some(trace) = fact.who.rank.and_then(|rank| traces.get_mut(&rank)) {
             trace.ending = trace.ending.take().or(ending);

@@ -17,6 +17,8 @@ pub struct Who {
     pub group_rank: Option<u32>,
     pub pid: Option<u32>,
     pub host: String,
+    /// Stands for a prefix that names it in some other way.
+    pub label: u32,
 }
 
 impl Who {
@@ -145,6 +147,8 @@ pub enum What {
         kind: NetworkErrorKind,
     },
     LinesOmitted,
+    /// As `JobFacts::last_words`.
+    LastWords(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -182,13 +186,15 @@ pub struct Traceback {
     pub message: String,
     pub stack: Vec<Frame>,
     pub reach: Reach,
-    /// How many lines of the job's own output follow it.
-    pub lines_after: usize,
+    /// The job's own output that follows it.
+    pub lines_after: super::output::Counts,
 }
 
 /// How far up an exception is seen to have gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Reach {
+    /// It was logged as a warning.
+    Handled,
     /// Its traceback begins in a function, which is where a caught one begins.
     Function,
     /// Its traceback begins where the program does, or the beginning is cut off.

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 
 use super::fact::{GroupTag, Who};
+use super::prefixes::{self, Level, Prefixes};
 use crate::model::plausible_rank;
 
 /// The widths at which terminals and mail wrap text.
@@ -29,7 +30,7 @@ pattern!(
     r"| *(?<task>[0-9]+): ",
     r"|\[[0-9]+,(?<mpi>[0-9]+)\]<std(?:out|err)>: ?",
     r"|\[(?:default|trainer|worker)(?<local>[0-9]+)\]:",
-    r"|\([^()\s]* ?pid=(?<pid>[0-9]+)(?:, ip=(?<ip>[0-9.]+))?\) ",
+    r"|\((?<actor>[^()]{0,60}?) ?pid=(?<pid>[0-9]+)(?:, ip=(?<ip>[0-9.]+))?\) ",
     r"|(?<host>[a-z0-9.-]*[0-9][a-z0-9.-]*): )"
 );
 pattern!(
@@ -49,17 +50,14 @@ pattern!(
     r"Rank (?<rank>[0-9]+)\] ",
     r"|\[TC\]\[rank=(?<new_rank>[0-9]+)\]\[name=(?<new_name>[^\]]*)\]"
 );
-pattern!(
-    CLOCK,
-    r"(?:\b[EWIF]([0-9]{1,2})([0-9]{2})|20[0-9]{2}-([0-9]{2})-([0-9]{2}))[ _T]",
-    r"([0-9]{2}):([0-9]{2}):([0-9]{2})"
-);
-
 pub struct Line<'a> {
     /// Who printed it, by its prefixes.
     pub speaker: Who,
-    /// torch itself put its rank there, which it does only for its own messages.
+    /// It has the prefix that torch gives the lines of an uncaught exception.
     pub has_rank_prefix: bool,
+    /// The rank in torchrun's own prefix, where torch's follows that.
+    pub shown_rank: Option<u32>,
+    pub level: Level,
     pub text: &'a str,
     whole: &'a str,
 }
@@ -125,6 +123,8 @@ pub fn parse(line: &str) -> Vec<Line<'_>> {
         lines.push(Line {
             speaker: speaker.clone(),
             has_rank_prefix: false,
+            shown_rank: None,
+            level: Level::default(),
             text: &rest[..start(0)],
             whole: &line[..line.len() - rest.len() + start(0)],
         });
@@ -142,7 +142,11 @@ pub fn parse(line: &str) -> Vec<Line<'_>> {
                 rank: found[1].parse().ok().and_then(plausible_rank),
                 ..launched
             },
-            has_rank_prefix: true,
+            has_rank_prefix: found[0].ends_with(' '),
+            shown_rank: (index == 1 && start(0) == 0 && prefixes[0].get_match().end() == start(1))
+                .then(|| prefixes[0][1].parse().ok())
+                .flatten(),
+            level: Level::default(),
             text,
             whole: text,
         });
@@ -169,6 +173,9 @@ fn strip_prefixes(mut text: &str) -> (Who, &str) {
         who.rank = who.rank.or(rank(&found, "mpi"));
         who.local_rank = who.local_rank.or(rank(&found, "local"));
         who.pid = who.pid.or(number(&found, "pid"));
+        who.rank = who
+            .rank
+            .or_else(|| prefixes::named_in(found.name("actor")?.as_str()).rank);
         if let Some(host) = ["pod", "ip", "host"]
             .iter()
             .find_map(|name| found.name(name))
@@ -181,6 +188,22 @@ fn strip_prefixes(mut text: &str) -> (Who, &str) {
 }
 
 impl Line<'_> {
+    pub fn strip(&mut self, learnt: &Prefixes) {
+        let (prefix, text) = learnt.split(self.text);
+        if !prefix.is_empty() {
+            let named = prefixes::named_in(prefix);
+            self.speaker.label = prefixes::speaker(prefix);
+            self.speaker.rank = self.speaker.rank.or(named.rank);
+            self.speaker.local_rank = self.speaker.local_rank.or(named.local_rank);
+            (self.text, self.level, self.has_rank_prefix) = (text, prefixes::level(prefix), false);
+            let (inner, text) = strip_prefixes(self.text);
+            self.text = text;
+            self.speaker.task = self.speaker.task.or(inner.task);
+            self.speaker.local_rank = self.speaker.local_rank.or(inner.local_rank);
+            self.speaker.pid = self.speaker.pid.or(inner.pid);
+        }
+    }
+
     /// The speaker, with what the tags within the line add, and the group that they name.
     pub fn tagged(&self) -> (Who, Option<GroupTag>) {
         let mut who = self.speaker.clone();
@@ -205,12 +228,7 @@ impl Line<'_> {
         (who, group)
     }
 
-    /// Seconds into the year.
     pub fn time(&self) -> Option<i64> {
-        let found = CLOCK.captures(self.whole)?;
-        let parts = found.iter().skip(1).flatten();
-        let numbers = parts.filter_map(|part| part.as_str().parse::<i64>().ok());
-        let sum = |sum, (number, base)| sum * base + number;
-        Some(numbers.zip([12, 31, 24, 60, 60]).fold(0, sum))
+        super::clock::time_in(self.whole)
     }
 }

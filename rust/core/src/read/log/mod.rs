@@ -1,6 +1,7 @@
 //! All that a job and its launchers print, as evidence about its ranks.
 //!
-//! 1. `scan` keeps the parts of a file that hold a known word. `lines` takes their prefixes off.
+//! 1. `scan` keeps the parts of a file that hold a known word. `lines` takes their prefixes off,
+//!    with `prefixes` for those that it does not know.
 //! 2. `messages` has the table of all that is recognised. `blocks` joins the
 //!    messages that span lines, with `tracebacks`, `threads` and `ncclras`. That gives facts.
 //! 3. `attempts` sorts the facts of all files into starts of the job.
@@ -9,12 +10,15 @@
 mod attempts;
 mod blocks;
 mod calls;
+mod clock;
 mod endings;
 mod fact;
 mod keywords;
 mod lines;
 mod messages;
 mod ncclras;
+mod output;
+mod prefixes;
 mod ranks;
 mod scan;
 #[cfg(test)]
@@ -109,6 +113,11 @@ fn into_job(mut attempt: Attempt) -> LoggedJob {
         omits_lines: has(|what| matches!(what, What::LinesOmitted)),
         network_errors: network_errors(facts),
         files: attempt.files.clone(),
+        last_words: facts.iter().find_map(|fact| match &fact.what {
+            What::LastWords(text) => Some(text.clone()),
+            _ => None,
+        }),
+        last_traceback: endings::last_unexplained(facts),
         ..JobFacts::default()
     };
     for fact in facts {

@@ -11,6 +11,9 @@ use crate::model::{Rank, RankNaming, sorted};
 /// Nodes with more ranks than this are rare, so a higher rank shows that there are several nodes.
 const RANKS_ON_A_NODE: u32 = 8;
 
+/// A launcher starts its ranks one right after another.
+const PIDS_BETWEEN_SIBLINGS: u32 = 64;
+
 /// Gives a rank to every fact that it can.
 pub fn resolve(facts: &mut [Fact]) -> RankNaming {
     by_communicator(facts);
@@ -155,7 +158,20 @@ fn by_elimination(facts: &mut [Fact]) {
     for fact in facts.iter_mut().filter(of_children) {
         by_file.entry(fact.file).or_default().push(fact);
     }
-    for children in by_file.into_values() {
+    for children in by_file.values_mut() {
+        children.sort_by_key(|fact| fact.who.pid);
+    }
+    // One file may have the words of several nodes' launchers.
+    let are_siblings = |a: &&mut Fact, b: &&mut Fact| {
+        b.who
+            .pid
+            .zip(a.who.pid)
+            .is_some_and(|(b, a)| b - a <= PIDS_BETWEEN_SIBLINGS)
+    };
+    for children in by_file
+        .values_mut()
+        .flat_map(|all| all.chunk_by_mut(are_siblings))
+    {
         let pids = sorted(children.iter().filter_map(|fact| fact.who.pid));
         let position = |who: &Who| pids.binary_search(&who.pid?).ok().map(|index| index as u32);
         let known = children

@@ -21,9 +21,8 @@ struct Block {
 
 #[derive(Default)]
 pub struct Excerpts {
-    /// Each is followed by output that holds no keyword, but for the last if `reaches_end`.
+    /// Output that holds no keyword lies between them. The last is the end of the log.
     pub texts: Vec<String>,
-    pub reaches_end: bool,
     /// Some messages came so often that only their first and last were kept.
     pub omits_messages: bool,
 }
@@ -31,35 +30,55 @@ pub struct Excerpts {
 pub fn scan(input: &mut dyn Read) -> io::Result<Excerpts> {
     let mut input = BufReader::with_capacity(256 << 10, input);
     let (mut kept, mut weight, mut omits_messages) = (Vec::new(), 0, false);
-    let (mut bytes, mut before, mut index) = (Vec::new(), 0, 0);
+    let (mut bytes, mut previous, mut before, mut index) = (Vec::new(), Vec::new(), 0, 0);
     while read_block(&mut input, &mut bytes)? {
         let own = keywords::found_in(&bytes);
+        // A process's last words come before its launcher's, and need have no keyword.
+        if own != 0
+            && index > 0
+            && kept
+                .last()
+                .is_none_or(|last: &Block| last.index + 1 < index)
+        {
+            weight += keep(&mut kept, index - 1, own, end_of(&previous));
+        }
         // A message can run on into the next block. In a short paste, even a keyword may be split.
         if own | before != 0 || index == 0 {
-            let lines = memchr::memchr2_iter(b'\n', b'\r', &bytes)
-                .take(4096)
-                .count();
-            let block = Block {
-                index,
-                keywords: own | before,
-                weight: bytes.len().max(LINE_WEIGHT * lines),
-                bytes: bytes.clone(),
-            };
-            weight += block.weight;
-            kept.push(block);
+            weight += keep(&mut kept, index, own | before, &bytes);
         }
         if weight > MOST_WEIGHT {
             weight = drop_repeats(&mut kept);
             omits_messages = true;
         }
         (before, index) = (own, index + 1);
+        std::mem::swap(&mut bytes, &mut previous);
     }
-    let reaches_end = kept.last().is_some_and(|last| last.index + 1 == index);
+    if kept.last().is_some_and(|last| last.index + 1 < index) {
+        keep(&mut kept, index - 1, 0, &previous);
+    }
     Ok(Excerpts {
         texts: join_neighbours(kept),
-        reaches_end,
         omits_messages,
     })
+}
+
+/// Returns the block's weight.
+fn keep(kept: &mut Vec<Block>, index: u64, keywords: u128, bytes: &[u8]) -> usize {
+    let lines = memchr::memchr2_iter(b'\n', b'\r', bytes).take(4096).count();
+    let weight = bytes.len().max(LINE_WEIGHT * lines);
+    kept.push(Block {
+        index,
+        bytes: bytes.to_vec(),
+        keywords,
+        weight,
+    });
+    weight
+}
+
+/// Its last few lines.
+fn end_of(bytes: &[u8]) -> &[u8] {
+    let start = memchr::memrchr_iter(b'\n', bytes).nth(16);
+    &bytes[start.map_or(0, |newline| newline + 1)..]
 }
 
 fn join_neighbours(blocks: Vec<Block>) -> Vec<String> {

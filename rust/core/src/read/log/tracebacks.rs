@@ -111,11 +111,41 @@ impl Tracebacks {
                 message,
                 stack,
                 reach,
-                lines_after: 0,
+                lines_after: super::output::Counts::default(),
             },
             is_chained,
         })
     }
+}
+
+/// Python writes an exception's name, its colon and its text one by one, so processes that fail at
+/// once tear each other's lines.
+pub fn untangle(name: &str, message: &str) -> Vec<Python> {
+    let mut names: Vec<&str> = name.split_inclusive("Error").collect();
+    if names.iter().any(|part| *part != names[0]) {
+        names = vec![name];
+    }
+    let (mut message, mut count) = (message, names.len());
+    while let Some(rest) = message
+        .strip_prefix(names[0])
+        .filter(|rest| rest.starts_with(':'))
+    {
+        (message, count) = (rest.trim_start_matches([':', ' ']), count + 1);
+    }
+    if count > 1 {
+        message = message.trim_start_matches([':', ' ']);
+        let once = |times: usize| {
+            message
+                .get(..message.len() / times)
+                .filter(|part| part.repeat(times) == message)
+        };
+        message = (2..=count).rev().find_map(once).unwrap_or(message);
+    }
+    let exception = |_| Python::Exception {
+        name: names[0].into(),
+        message: message.into(),
+    };
+    (0..names.len()).map(exception).collect()
 }
 
 fn is_outermost(frame: &Frame) -> bool {

@@ -46,6 +46,8 @@ pub enum Message {
     Summary(Summary),
     /// The last error's message gives the group rank of the process that raised it.
     RaisedOn(u32),
+    /// The global rank of the first process that the speaker starts.
+    FirstRank(Rank),
     Thread(Thread),
     StackFrame(Frame),
     FatalSignal(String),

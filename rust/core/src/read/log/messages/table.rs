@@ -265,6 +265,9 @@ pub const ROWS: &[Row] = rows! {
     "spawned with", r"process ([0-9]+) spawned with command:.*--local_rank=([0-9]+)",
         "[launch.py:245:main] process 4242 spawned with command: ['python', '-u', 'train.py', '--local_rank=1']",
         |found| of(Who::local(found.rank(2)?).with_pid(found.number(1)?), What::LauncherRan);
+    "node_rank=", r"num_local_procs=([0-9]+), node_rank=([0-9]+)",
+        "[launch.py:152:main] nnodes=2, num_local_procs=8, node_rank=1",
+        |found| Some(Message::FirstRank(found.size(1)?.checked_mul(found.rank(2)?)?));
     // These two print the command that was started last, whichever rank failed.
     "return code", r"exits with return code = (-?[0-9]+)",
         "[launch.py:259:sigkill_handler] ['python', 'train.py', '--local_rank=7'] exits with return code = -9",
@@ -275,6 +278,15 @@ pub const ROWS: &[Row] = rows! {
     "exits successfully", r"Process [0-9]+ exits successfully",
         "[launch.py:351:main] Process 770 exits successfully.",
         |_| of_job(What::Succeeded);
+
+    "ranks-filter", r"--local-ranks-filter",
+        "+ torchrun --nproc_per_node=4 --local-ranks-filter 0 --tee 3 train.py",
+        |_| of_job(What::LinesOmitted);
+
+    // A shell, about the command that it ran
+    ": line ", r": line [0-9]+: ([0-9]+) (Segmentation fault|Aborted|Killed|Bus error|Illegal instruction)",
+        "run.sh: line 7: 4242 Segmentation fault      (core dumped) python train.py",
+        |found| of(Who::pid(found.number(1)?), What::Exited(Exit::Signal(found.signal(2)?)));
 
     // Slurm
     "srun: ", r"srun: error: (\S+): tasks? ([0-9,-]+): (?:Exited with exit code ([0-9]+)|([A-Z][A-Za-z\x20]+))",

@@ -1,0 +1,190 @@
+//! Finds a module that reaches the loss only through one way of a branch.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use rustc_hash::FxHashSet;
+
+use super::Rank;
+use super::origins::{Origins, part_for};
+use super::stakes::{ways, within};
+use crate::evidence::chain::execution::StepId;
+use crate::evidence::chain::variables::Start;
+use crate::model::{Line, MarkKind};
+use crate::syntax::{Field, Flow, Path, WriteKind};
+
+const MOST_VARIABLES: usize = 256;
+/// Stands for all modules, where a value is made from a model's `parameters()`.
+const ALL: &str = "parameters";
+
+struct Search<'a, 'o> {
+    rank: Rank<'a>,
+    origins: &'o mut Origins<'a>,
+    /// The parts of the names of the parameters.
+    names: &'o FxHashSet<&'a str>,
+    /// Whether a line is taken not to have run.
+    is_left_out: &'o dyn Fn(&Line) -> bool,
+    followed: FxHashSet<(StepId, Path)>,
+    modules: BTreeSet<String>,
+}
+
+impl Search<'_, '_> {
+    fn flow(&mut self, step: StepId, flow: &Flow) {
+        let of_callees = flow
+            .callees
+            .iter()
+            .flat_map(|callee| callee.split('.').skip(1));
+        self.modules.extend(
+            of_callees
+                .filter(|name| self.names.contains(name) || name.ends_with(ALL))
+                .map(|name| name.trim_start_matches("named_").into()),
+        );
+        match self.origins.returned_by(step, flow) {
+            Some(first) => self.result(first, |flow| Some(flow)),
+            None => flow.values.iter().for_each(|path| self.path(step, path)),
+        }
+    }
+
+    fn result(&mut self, first: StepId, part: impl Fn(&Flow) -> Option<&Flow>) {
+        let execution = self.rank.execution;
+        if let Some(last) = execution
+            .onward(first)
+            .filter(|&own| execution.statement(own).returns)
+            .last()
+        {
+            let flow = &execution.statement(last).flow;
+            self.flow(last, part(flow).unwrap_or(flow));
+        }
+    }
+
+    fn path(&mut self, reader: StepId, path: &Path) {
+        let execution = self.rank.execution;
+        let attributes = path
+            .fields
+            .iter()
+            .map(|(Field::Attribute(name) | Field::Key(name))| name);
+        self.modules.extend(
+            attributes
+                .filter(|name| path.name == "self" && self.names.contains(name.as_str()))
+                .take(1)
+                .cloned(),
+        );
+        if path.name == "self" || !self.followed.insert((reader, path.clone())) {
+            return;
+        }
+        if self.followed.len() > MOST_VARIABLES || !self.origins.may_scan(reader) {
+            self.modules.insert(ALL.into());
+            return;
+        }
+        let writes = execution.writes(reader, path);
+        for &(step, kind) in &writes.steps {
+            let statement = execution.statement(step);
+            if (self.is_left_out)(&execution.place(step)) {
+                (kind == WriteKind::Replaces).then(|| self.path(step, path));
+            } else if let Some(first) = self.origins.returned_by(step, &statement.flow) {
+                self.result(first, |flow| part_for(flow, statement, path));
+            } else {
+                self.flow(
+                    step,
+                    part_for(&statement.flow, statement, path).unwrap_or(&statement.flow),
+                );
+            }
+        }
+        if let Start::Passed(step) = writes.start {
+            let caller = execution.activation(step).caller;
+            let given = execution
+                .argument(step, &path.name)
+                .map_or(&execution.statement(caller).reads, |own| &own.reads);
+            given.iter().for_each(|own| self.path(caller, own));
+        }
+    }
+}
+
+/// The module, and the step that begins the backward pass. `skipped` are the lines that the branch's
+/// first way would jump past.
+pub fn left_out<'a>(
+    rank: Rank<'a>,
+    branch: StepId,
+    skipped: Option<RangeInclusive<u32>>,
+    origins: &mut Origins<'a>,
+) -> Option<(String, StepId)> {
+    let (execution, log) = (
+        rank.execution,
+        rank.job
+            .log(rank.trace)
+            .filter(|log| !log.setup.find_unused_parameters)?,
+    );
+    let (backward, graph) = log
+        .marks
+        .iter_enumerated()
+        .find_map(|(id, mark)| match mark.kind {
+            MarkKind::Backward(graph)
+                if execution.marked[id] > branch
+                    || execution.steps[execution.marked[id]].end > branch =>
+            {
+                Some((execution.marked[id], graph))
+            }
+            _ => None,
+        })?;
+    let (statement, activation) = (execution.statement(branch), execution.activation(branch));
+    let [body, rest] = ways(statement);
+    let went_in = execution
+        .after(branch)
+        .is_some_and(|next| body.contains(&execution.steps[next].line));
+    let (taken, other) = if went_in {
+        (body, rest)
+    } else {
+        (skipped.unwrap_or(rest), body)
+    };
+    within(&activation.syntax, statement, taken.clone()).find(|own| !own.writes.is_empty())?;
+    let names = log.graphs[graph]
+        .parameters
+        .iter()
+        .flat_map(|name| name.split('.'))
+        .collect();
+    let mut modules = |is_left_out: &dyn Fn(&Line) -> bool, with_other_way: bool| {
+        let mut search = Search {
+            rank,
+            origins,
+            names: &names,
+            is_left_out,
+            followed: FxHashSet::default(),
+            modules: BTreeSet::new(),
+        };
+        let root = &execution.statement(backward).flow;
+        match execution
+            .callees(backward, backward + 1)
+            .filter(|&first| {
+                execution
+                    .function(first)
+                    .is_some_and(|own| own.name == "forward")
+            })
+            .last()
+        {
+            Some(first) => search.result(first, |flow| Some(flow)),
+            None => search.flow(backward, root),
+        }
+        for own in within(&activation.syntax, statement, other.clone()).filter(|_| with_other_way) {
+            search.flow(branch, &own.flow);
+            // What a helper of the other way uses is not known.
+            search.modules.extend(
+                own.flow
+                    .callees
+                    .iter()
+                    .filter(|callee| callee.starts_with("self.") && !names.contains(&callee[5..]))
+                    .map(|_| ALL.into()),
+            );
+        }
+        search.modules
+    };
+    let with = modules(&|_| false, false);
+    let without = modules(
+        &|line| line.file == activation.file && taken.contains(&line.line),
+        true,
+    );
+    let module = with
+        .difference(&without)
+        .next()
+        .filter(|_| !without.contains(ALL) && !with.contains(ALL))?;
+    Some((module.clone(), backward))
+}

@@ -1,0 +1,292 @@
+//! Says what an expression's value, and what its length, are computed from.
+
+use tree_sitter::Node;
+
+use super::Path;
+use super::expressions::{Expressions, children};
+
+const MOST_DEPTH: usize = 32;
+const MOST_PARTS: usize = 32;
+/// These look at how large a thing is, and not at what it holds.
+const SIZES: [&str; 5] = ["len", "numel", "shape", "size", "nelement"];
+/// These look at neither.
+const KINDS: [&str; 15] = [
+    "device",
+    "dim",
+    "dtype",
+    "empty_like",
+    "grad",
+    "hasattr",
+    "is_cuda",
+    "is_tensor",
+    "isinstance",
+    "ndim",
+    "ones_like",
+    "requires_grad",
+    "training",
+    "type",
+    "zeros_like",
+];
+/// The length of their result follows from the values of their arguments.
+const COUNTED: [&str; 6] = [
+    "arange",
+    "chunk",
+    "islice",
+    "range",
+    "tensor_split",
+    "trange",
+];
+/// That of theirs follows from the values that they are called on.
+const SELECTING: [&str; 4] = ["argwhere", "masked_select", "nonzero", "unique"];
+/// Their result is as long as what they are given.
+const SAME_LENGTH: &str = "DataLoader Subset TensorDataset as_tensor cat clone contiguous cpu cuda detach enumerate flatten float \
+    from_numpy items iter keys list long reversed sorted split stack tensor to tolist tqdm tuple values zip";
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Flow {
+    /// Its value depends on their values.
+    pub values: Vec<Path>,
+    /// Its value depends on their lengths.
+    pub measured: Vec<Path>,
+    /// Its length depends on their values.
+    pub counts: Vec<Path>,
+    /// Its length depends on their lengths.
+    pub lengths: Vec<Path>,
+    /// They index it, so its length depends on their values if they are masks.
+    pub indices: Vec<Path>,
+    /// The three parts of `data[start::stride]`.
+    pub strided: Option<(Vec<Path>, Path, Path)>,
+    /// What it calls, with any module or object before the name.
+    pub callees: Vec<String>,
+    /// Its outermost operation is a comparison.
+    pub is_mask: bool,
+    pub has_and: bool,
+    /// It has `%` or `//`.
+    pub divides: bool,
+    /// Of each element, if it is a tuple.
+    pub parts: Vec<Flow>,
+}
+
+fn field<'t>(node: Node<'t>, name: &str) -> Option<Node<'t>> {
+    node.child_by_field_name(name)
+}
+
+fn is_mask(node: Node) -> bool {
+    let mut inward = std::iter::successors(Some(node), |node| {
+        let is_logic = ["parenthesized_expression", "unary_operator"].contains(&node.kind())
+            || field(*node, "operator")
+                .is_some_and(|operator| ["&", "|"].contains(&operator.kind()));
+        node.named_child(0).filter(|_| is_logic)
+    });
+    inward.any(|node| node.kind() == "comparison_operator")
+}
+
+impl Expressions<'_> {
+    pub(super) fn flow(&self, node: Node) -> Flow {
+        let mut flow = self.flow_of_part(node);
+        if ["expression_list", "tuple"].contains(&node.kind()) {
+            flow.parts = children(node)
+                .into_iter()
+                .take(MOST_PARTS)
+                .map(|part| self.flow_of_part(part))
+                .collect();
+        }
+        flow
+    }
+
+    fn flow_of_part(&self, node: Node) -> Flow {
+        let mut flow = Flow {
+            is_mask: is_mask(node),
+            ..Flow::default()
+        };
+        self.add_value(node, &mut flow, 0);
+        self.add_length(node, &mut flow, 0);
+        flow
+    }
+
+    fn values_of(&self, node: Node, depth: usize) -> Vec<Path> {
+        let mut flow = Flow::default();
+        self.add_value(node, &mut flow, depth + 1);
+        flow.values
+    }
+
+    /// The last name of what is called or looked up, and the object before that.
+    fn split<'t>(&self, node: Node<'t>) -> (String, Option<Node<'t>>) {
+        let name =
+            field(node, "attribute").or(Some(node).filter(|node| node.kind() == "identifier"));
+        (
+            name.map(|name| self.text(name)).unwrap_or_default(),
+            field(node, "object"),
+        )
+    }
+
+    fn add_value(&self, node: Node, flow: &mut Flow, depth: usize) {
+        if depth > MOST_DEPTH || flow.values.len() + flow.callees.len() > MOST_PARTS {
+            return;
+        }
+        let operators = || {
+            node.children(&mut node.walk())
+                .map(|child| child.kind())
+                .collect::<Vec<_>>()
+        };
+        let target = field(node, "function").unwrap_or(node);
+        let (name, object) = if matches!(node.kind(), "call" | "attribute") {
+            self.split(target)
+        } else {
+            (String::new(), None)
+        };
+        let parts = match node.kind() {
+            "lambda" => return,
+            _ if KINDS.contains(&&*name) => return,
+            _ if SIZES.contains(&&*name) => {
+                let measured = object.or_else(|| field(node, "arguments")?.named_child(0));
+                let mut inner = Flow::default();
+                measured.inspect(|&measured| self.add_length(measured, &mut inner, depth + 1));
+                flow.measured.extend(inner.lengths);
+                return flow.values.extend(inner.counts);
+            }
+            "comparison_operator"
+                if operators().iter().any(|own| ["is", "is not"].contains(own)) =>
+            {
+                return;
+            }
+            "comparison_operator"
+                if operators().iter().any(|own| ["in", "not in"].contains(own))
+                    && node
+                        .named_child(0)
+                        .is_some_and(|key| key.kind() == "string") =>
+            {
+                return flow.measured.extend(
+                    node.named_child(1)
+                        .and_then(|container| self.path(container)),
+                );
+            }
+            "call" => {
+                flow.callees
+                    .push(self.path(target).map_or(name, |path| path.to_string()));
+                [object.or(Some(target)), field(node, "arguments")]
+                    .into_iter()
+                    .flatten()
+                    .collect()
+            }
+            "keyword_argument" => Vec::from_iter(field(node, "value")),
+            "for_in_clause" => Vec::from_iter(field(node, "right")),
+            "attribute" if self.path(node).is_none() => Vec::from_iter(object),
+            _ => {
+                if let Some(path) = self.path(node) {
+                    return flow.values.push(path);
+                }
+                flow.has_and |= operators().contains(&"and");
+                flow.divides |= operators().iter().any(|own| ["%", "//"].contains(own));
+                children(node)
+            }
+        };
+        for part in parts {
+            self.add_value(part, flow, depth + 1);
+        }
+    }
+
+    fn add_length(&self, node: Node, flow: &mut Flow, depth: usize) {
+        if let Some(path) = self.path(node) {
+            return flow.lengths.push(path);
+        }
+        let parts = match node.kind() {
+            _ if depth > MOST_DEPTH || flow.lengths.len() + flow.counts.len() > MOST_PARTS => {
+                return;
+            }
+            "parenthesized_expression" => children(node),
+            "subscript" => self.add_selection(node, flow, depth),
+            "list_comprehension"
+            | "set_comprehension"
+            | "dictionary_comprehension"
+            | "generator_expression" => {
+                let clauses = children(node);
+                let sources: Vec<Node> = clauses
+                    .iter()
+                    .filter(|own| own.kind() == "for_in_clause")
+                    .filter_map(|own| field(*own, "right"))
+                    .collect();
+                for filter in clauses.iter().filter(|own| own.kind() == "if_clause") {
+                    let read = self.values_of(*filter, depth);
+                    flow.counts.extend(
+                        sources
+                            .iter()
+                            .filter(|_| !read.is_empty())
+                            .flat_map(|source| self.values_of(*source, depth)),
+                    );
+                    flow.counts.extend(read);
+                }
+                sources
+            }
+            "call" => {
+                let (Some(function), Some(arguments)) =
+                    (field(node, "function"), field(node, "arguments"))
+                else {
+                    return;
+                };
+                let (name, object) = self.split(function);
+                if COUNTED.contains(&&*name) {
+                    let last = children(arguments)
+                        .into_iter()
+                        .rfind(|own| own.kind() != "keyword_argument");
+                    let counting = if name.ends_with("range") {
+                        Some(arguments)
+                    } else {
+                        last
+                    };
+                    let mut inner = Flow::default();
+                    counting.inspect(|&counting| self.add_value(counting, &mut inner, depth + 1));
+                    flow.lengths.extend(inner.measured);
+                    return flow.counts.extend(inner.values);
+                } else if SELECTING.contains(&&*name) {
+                    return flow.counts.extend(self.values_of(node, depth));
+                } else if !SAME_LENGTH.split_whitespace().any(|known| known == name) {
+                    return;
+                }
+                let first = if arguments.kind() == "argument_list" {
+                    arguments.named_child(0)
+                } else {
+                    Some(arguments)
+                };
+                // `zip` ends with the shortest, and a sampler decides for its loader.
+                let is_limited = (name == "zip" && arguments.named_child_count() > 1)
+                    || self.text(arguments).contains("sampler");
+                object
+                    .into_iter()
+                    .chain(first)
+                    .filter(|_| !is_limited)
+                    .collect()
+            }
+            _ => return,
+        };
+        for part in parts {
+            self.add_length(part, flow, depth + 1);
+        }
+    }
+
+    /// Returns what is selected from, if its length carries over.
+    fn add_selection<'t>(&self, node: Node<'t>, flow: &mut Flow, depth: usize) -> Vec<Node<'t>> {
+        let (Some(data), Some(index)) = (field(node, "value"), field(node, "subscript")) else {
+            return Vec::new();
+        };
+        if is_mask(index) {
+            flow.counts.extend(self.values_of(index, depth));
+        } else if index.kind() != "slice" {
+            flow.indices.extend(self.path(index));
+        } else if let [start, stride] = children(index)[..]
+            && self.text(index).contains("::")
+        {
+            let mut whole = Flow::default();
+            self.add_value(data, &mut whole, depth + 1);
+            let parts = self
+                .path(start)
+                .zip(self.path(stride))
+                .filter(|_| !whole.divides);
+            flow.strided = parts.map(|(start, stride)| (whole.values, start, stride));
+        } else if let [only] = children(index)[..] {
+            // With both ends, it is mostly a window of one length.
+            flow.counts.extend(self.values_of(only, depth));
+        }
+        Vec::new()
+    }
+}
