@@ -25,7 +25,18 @@ if TYPE_CHECKING:
 
     __version__: str
 
-__all__ = ["Cause", "Collective", "Comparison", "Finding", "Report", "TracediffError", "analyze", "collective", "diff", "record"]
+__all__ = [
+    "Cause",
+    "Collective",
+    "Comparison",
+    "Finding",
+    "Report",
+    "TracediffError",
+    "analyze",
+    "collective",
+    "diff",
+    "record",
+]
 
 _HOMES = {
     "Cause": ("_findings", "Cause"),

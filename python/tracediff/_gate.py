@@ -46,7 +46,9 @@ def judge(report: Verdict, baseline: Verdict | None, expect_ranks: int | None, s
             return Outcome(report.run_id, COULD_NOT_TELL, str(error), report)
         status = exit_status(report, strict)
     if status == PASSED and latent and (notes := [own for own in report.findings if own.kind == LATENT]):
-        return Outcome(report.run_id, FAULT, f"{notes[0].summary} (a note, which fails under --latent)", report, failing=notes)
+        return Outcome(
+            report.run_id, FAULT, f"{notes[0].summary} (a note, which fails under --latent)", report, failing=notes
+        )
     reason = report.findings[0].summary if status else words.verdict(report)
     if status == FAULT and report.status == "ok":
         reason += " (a warning, which fails under --strict)"

@@ -1,4 +1,4 @@
-"""Asks NCCL's RAS service, which runs in every rank, how many collectives each has launched. The core reads the answer."""
+"""Asks NCCL's RAS service, which runs in every rank, how many collectives each has launched."""
 
 import contextlib
 import json

@@ -57,6 +57,11 @@ class Report(Verdict):
         return self._table("waits")
 
     @cached_property
+    def steps(self) -> pl.DataFrame:
+        """A row for each step of each rank: where its time went, and how much it communicated."""
+        return self._table("steps")
+
+    @cached_property
     def samples(self) -> pl.DataFrame:
         """A row for each rank in each pass over a DataLoader."""
         return self._table("samples")

@@ -31,10 +31,12 @@ def test_nothing_stays_patched_after_a_block(ranks):
 
     def state():
         modules = {name: module for name, module in list(sys.modules.items()) if name.startswith(("torch", "_signal"))}
-        owners = [*modules.values(), *(own for each in modules.values() for own in vars(each).values() if type(own) is type)]
+        classes = [own for each in modules.values() for own in vars(each).values() if type(own) is type]
+        owners = [*modules.values(), *classes]
         owners += [dist.Work, torch.cuda.CUDAGraph]
         ours = lambda value: "tracediff" in str(getattr(getattr(value, "__code__", None), "co_filename", ""))
-        functions = [own for each in owners for own in list(vars(each).values()) if type(own) in (type(train), staticmethod)]
+        members = [own for each in owners for own in list(vars(each).values())]
+        functions = [own for own in members if type(own) in (type(train), staticmethod)]
         hooks = [vars(nn.modules.module), vars(sys.modules["torch.optim.optimizer"])]
         return {
             "functions": [own for own in functions if ours(getattr(own, "__func__", own))],
@@ -42,7 +44,8 @@ def test_nothing_stays_patched_after_a_block(ranks):
             "hooks": {name: len(value) for each in hooks for name, value in each.items() if name.endswith("_hooks")},
             "kernels": torch._C._dispatch_dump("c10d::allreduce_"),
             "finders": [finder for finder in sys.meta_path if "tracediff" in repr(finder)],
-            "tracing": (sys.gettrace(), sys.getprofile(), faulthandler.is_enabled(), torch.autograd._profiler_enabled()),
+            "tracing": (sys.gettrace(), sys.getprofile(), faulthandler.is_enabled()),
+            "profiler": torch.autograd._profiler_enabled(),
             "tools": hasattr(sys, "monitoring") and [sys.monitoring.get_tool(tool) for tool in range(6)],
             "caught": [line for line in open("/proc/self/status") if line.startswith("SigCgt")],
             "threads": [thread.name for thread in threading.enumerate()],

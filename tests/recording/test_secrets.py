@@ -13,7 +13,8 @@ from tests.support.cli import tracediff as cli
 from tests.support.programs import program
 
 ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
-PLACES = "comment docstring literal password default header url variable popped argument field file text key".split()
+PLACES = ["comment", "docstring", "literal", "password", "default", "header", "url"]
+PLACES += ["variable", "popped", "argument", "field", "file", "text", "key"]
 BODY = """
 import json, urllib.parse
 def connect(token="{default}"):

@@ -59,7 +59,7 @@ def uses_gpu(pid: int) -> bool:
 
 
 def count_groups(pid: int) -> int | None:
-    """Each gloo group has a thread for its sockets, and each NCCL group one for its watchdog, which nccl2 does not name."""
+    """A gloo group has a thread for its sockets, and an NCCL group one for its watchdog, unnamed in nccl2."""
     names = _thread_names(pid)
     gloo, nccl = (sum(name.startswith(prefix) for name in names) for prefix in ("gloo_tcp_loop", "pt_nccl_watchdg"))
     return None if uses_gpu(pid) and not nccl else gloo + nccl or None

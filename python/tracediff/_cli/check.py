@@ -17,7 +17,9 @@ _LABELS = {0: ("PASS ", "bold green"), 1: ("FAIL ", "bold red"), 2: ("ERROR", "b
 @common.paths_argument
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write each run as a JUnit test case.")
 @click.option("--baseline", metavar="PATH", help="Fail a run whose communication differs from this one's.")
-@click.option("--numbers", is_flag=True, help="Compare numbers with the baseline, in any layout, and not communication.")
+@click.option(
+    "--numbers", is_flag=True, help="Compare numbers with the baseline, in any layout, and not communication."
+)
 @click.option("--latent", is_flag=True, help="Fail on a decision that could hang the job in another run.")
 @common.expect_ranks_option
 @common.strict_option
@@ -56,7 +58,9 @@ def check(
     outcomes += map(_gate.of_numbers, paths, compared)
     lines: list[terminal.Line] = []
     for outcome in outcomes:
-        if outcome.report is not None and (outcome.failing or any(own.severity != "note" for own in outcome.report.findings)):
+        if outcome.report is not None and (
+            outcome.failing or any(own.severity != "note" for own in outcome.report.findings)
+        ):
             lines += [*text.report(outcome.report), []]
     lines += [[_LABELS[outcome.exit_status], (f" {outcome.name}: {outcome.reason}", "")] for outcome in outcomes]
     _print_inertly(lines)

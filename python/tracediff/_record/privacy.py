@@ -66,7 +66,7 @@ def digest(text: str) -> str:
 
 
 def describe_key(key: str | int, readable: bool) -> str:
-    """A loop's key, if it is a name. Of any other, one byte of a hash: enough to show an order, and to identify none."""
+    """A loop's key, if it is a name. Of any other, one byte of a hash: it shows an order, and identifies none."""
     text = str(key)
     is_name = readable and without_secrets(text) == text and is_plain_name(text)
     return repr(key) if is_name else f"<{digest(text)[:2]}>"

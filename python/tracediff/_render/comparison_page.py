@@ -47,7 +47,9 @@ def _cell(row: dict[str, Any]) -> Cell:
 
 
 def _panel(table: pl.DataFrame, stage: str, shown: int) -> Panel | None:
-    rows = table.filter(pl.col("stage") == stage, pl.col("part").cast(pl.String).fill_null("output").str.starts_with("output"))
+    rows = table.filter(
+        pl.col("stage") == stage, pl.col("part").cast(pl.String).fill_null("output").str.starts_with("output")
+    )
     if rows.filter(pl.col("step") == shown).is_empty():
         return None
     # Of neighbouring layers that share a column, the one nearest to its tolerance stands for all.
@@ -61,7 +63,10 @@ def _panel(table: pl.DataFrame, stage: str, shown: int) -> Panel | None:
     by_step = {step: {row["column"]: row for row in rows.filter(pl.col("step") == step).to_dicts()} for step in steps}
     own = by_step[shown]
     across = {column: round(_WIDTH * (column + 0.5) / len(own), 1) for column in own}
-    errors, tolerances = (" ".join(f"{across[at]},{_height(row[key])}" for at, row in own.items()) for key in ("relative_error", "tolerance"))
+    errors, tolerances = (
+        " ".join(f"{across[at]},{_height(row[key])}" for at, row in own.items())
+        for key in ("relative_error", "tolerance")
+    )
     marks = [(across[at], _height(row["relative_error"]), row["name"]) for at, row in own.items() if row["differs"]]
     grid = [(step, [_cell(cells[at]) if at in cells else None for at in own]) for step, cells in by_step.items()]
     return Panel(stage, shown, errors, tolerances, next(iter(marks), None), [row["name"] for row in own.values()], grid)
@@ -70,7 +75,9 @@ def _panel(table: pl.DataFrame, stage: str, shown: int) -> Panel | None:
 def page(result: NumbersResult) -> str:
     facts = result.to_dict()
     stages = dict.fromkeys([*([result.first_difference.stage] if result.first_difference else []), *_STAGES])
-    panels = [_panel(result.numbers, stage, step) for step in facts["steps"][-1:] for stage in stages if stage != "loss"]
+    panels = [
+        _panel(result.numbers, stage, step) for step in facts["steps"][-1:] for stage in stages if stage != "loss"
+    ]
     return html.render(
         "comparison.html",
         result=result,

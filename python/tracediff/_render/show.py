@@ -54,14 +54,6 @@ def _shortened(cell: str, width: int) -> str:
     return cell if len(cell) <= width else f"{cell[: width - width // 3 - 3]}...{cell[-(width // 3) :]}"
 
 
-def _size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
-
-
 def syncs(report: Verdict) -> list[Line]:
     entries, steps = json.loads(report._analysis.syncs())
     rows = [["line", "op", "group", "ranks", "count", "bytes", "waited", "code"]]
@@ -77,7 +69,7 @@ def syncs(report: Verdict) -> list[Line]:
                 entry["group"],
                 ranks,
                 str(entry["count"]),
-                _size(entry["bytes"]),
+                words.size(entry["bytes"]),
                 waited,
                 code[:60],
             ]

@@ -115,3 +115,11 @@ def verdict(report: Verdict) -> str:
     return {"ok": "no fault found", "faulty": "a fault was found", "inconclusive": "the evidence cannot tell"}[
         report.status
     ]
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"

@@ -256,6 +256,10 @@ impl Analysis {
         self.view(py, |analysis| Ok(json(&views::syncs(analysis))))
     }
 
+    fn step_times(&self, py: Python) -> PyResult<String> {
+        self.view(py, |analysis| Ok(json(&views::step_times(analysis))))
+    }
+
     fn passes(&self, py: Python) -> PyResult<String> {
         self.view(py, |analysis| Ok(json(&views::passes(analysis))))
     }

@@ -139,3 +139,8 @@ pub const GROWTH_OF_AN_ERROR: f64 = 8.0;
 pub const SMALLEST_GRADIENT_SHARE: f64 = 0.3;
 /// Some optimizers work in half precision whatever the model does.
 pub const CLOSE_UPDATES: f64 = 0.1;
+
+/// A verdict reads between this many of a job's latest events and twice as many. Each takes 8 bytes.
+pub const MOST_EVENTS_OF_A_JOB: usize = 32 << 20;
+/// However many ranks share them, each keeps several steps of a large model.
+pub const FEWEST_EVENTS_OF_A_RANK: usize = 32 << 10;

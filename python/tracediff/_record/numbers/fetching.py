@@ -22,7 +22,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.in
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """No mode, subclass or autocast sees the ops within. If the device fails, the job must be the one to find that out."""
+    """No mode, subclass or autocast sees the ops within. If the device fails, the job must find that out itself."""
     with (
         torch_versions.without_torch_function(),
         torch_versions.without_torch_dispatch(),

@@ -70,7 +70,9 @@ class Fingerprints:
             follows_rare_step = 2 * kinds[kind] <= self.steps and summaries.is_due(4 * kinds[kind])
             kinds[kind] += 1
         # A job may make a new optimizer for each step, or for each parameter.
-        is_due = (summaries.is_due(self.steps) or follows_rare_step) and (self.steps > 0 or summaries.is_due(self.ordinal))
+        is_due = (summaries.is_due(self.steps) or follows_rare_step) and (
+            self.steps > 0 or summaries.is_due(self.ordinal)
+        )
         return is_due or follows_nan
 
     def inner_step(self, session: Session, optimizer: object) -> None:
@@ -116,7 +118,13 @@ class Fingerprints:
             session.fetches.after_all(partial(_write, session, check, {}))
 
     def _begin(self, session: Session, when: str, chosen: list[tuple[Described, Any]], is_whole: bool) -> _Check:
-        head = {"when": when, "step": session.steps, "optimizer": self.ordinal, "number": self.steps, "is_whole": is_whole}
+        head = {
+            "when": when,
+            "step": session.steps,
+            "optimizer": self.ordinal,
+            "number": self.steps,
+            "is_whole": is_whole,
+        }
         tensors = [tensor for _, tensor in chosen]
         check = _Check(head, [one for one, _ in chosen], [*map(id, tensors)], [*map(selection.has_gradient, tensors)])
         summaries.begin(session.fetches, [plain(tensor) for tensor in tensors], check.weights.update, is_whole)

@@ -46,7 +46,13 @@ def choose(session: Session, stepped: list[Any], ordinal: int, everything: bool)
         if one.described.model in trained:
             name, own_name = one.described.name, one.described.name.rpartition(".")[2]
             made_at = origins.of(session, one.module if one.is_buffer else one.tensor, own_name)
-            add(one.tensor, one.described, _role(one, own_name, address in addresses), (one.described.model, name), made_at)
+            add(
+                one.tensor,
+                one.described,
+                _role(one, own_name, address in addresses),
+                (one.described.model, name),
+                made_at,
+            )
     for index, tensor in enumerate(stepped):
         if id(tensor) not in held:
             name = f"a parameter of shape {list(torch_versions.shape_of(tensor))}"

@@ -60,7 +60,7 @@ def _waves(sizes: tuple[int, ...], later_dimensions: int, device: Any) -> Any:
 
 
 def _chunks(matrix: Any) -> Sequence[Any]:
-    return matrix.split(max(1, _CHUNK_ELEMENTS // matrix.shape[1]))
+    return list(matrix.split(max(1, _CHUNK_ELEMENTS // matrix.shape[1])))
 
 
 def _norm(matrix: Any) -> Any:
@@ -112,7 +112,9 @@ def of_rows(tensor: Any) -> Any:
     return torch.cat([norm, torch.mv(_waves((matrix.shape[1],), 0, tensor.device).T, sums)])
 
 
-def begin(fetches: Fetches, tensors: Sequence[Any], then: Callable[[dict[int, Found]], None], whole: bool = False) -> None:
+def begin(
+    fetches: Fetches, tensors: Sequence[Any], then: Callable[[dict[int, Found]], None], whole: bool = False
+) -> None:
     """Calls `then` later, with what was found at each index whose tensor could be read.
 
     The norm is always that of all elements. The rest is that of a sample, unless `whole`.

@@ -87,7 +87,7 @@ EVALUATOR = Probe(
     start=_start_evaluator,
     changes="Sets a frame evaluator, as `torch.compile` does, which switches the trace function off in libraries. It "
     "writes one flag of the interpreter's private state.",
-    noticeable="Each call takes some of the C stack, as on Python 3.10. The evaluator removes itself once any thread has "
-    "used an eighth of its stack.",
+    noticeable="Each call takes some of the C stack, as on Python 3.10. The evaluator removes itself once any thread "
+    "has used an eighth of its stack.",
     versions="Python 3.11.4 and later 3.11, on Linux",
 )

@@ -127,8 +127,8 @@ def _after_batch(session: Session, begun: tuple[object, int], batch: object, err
 PROBE = Probe(
     "data loaders",
     install=_install,
-    changes="Wraps the constructor and `__len__` of `DataLoader`, three methods of its iterator and the loop of its workers. It gives the "
-    "modules of torch's samplers a `len` that overhears the dataset's length.",
+    changes="Wraps the constructor and `__len__` of `DataLoader`, three methods of its iterator and the loop "
+    "of its workers. It gives the modules of torch's samplers a `len` that overhears the dataset's length.",
     noticeable="A traceback through it has one more frame. Each worker has one more thread, which looks once a "
     "second for a fetch that lasts long.",
 )

@@ -2,8 +2,8 @@
 
 import atexit
 import sys
-from functools import partial
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tracediff._record import child_exits, guard, lifecycle, torch_versions, wrapping
@@ -51,6 +51,7 @@ def _reporting_errors(original: Callable[..., Any]) -> Callable[..., Any]:
 PROBE = Probe(
     "spawn",
     install=_install,
-    changes="Wraps the function that `torch.multiprocessing.spawn` runs in each process, and the constructor of the exception by which it reports a failure.",
+    changes="Wraps the function that `torch.multiprocessing.spawn` runs in each process, and the constructor "
+    "of the exception by which it reports a failure.",
     noticeable="A traceback has two more frames.",
 )

@@ -55,7 +55,9 @@ class NumbersFile:
         text = json.dumps({**self._identity, **head, "entries": new}, separators=(",", ":")).encode()
         with open(self._path, "ab") as file:
             file.write(b"" if self._has_begun else MAGIC)
-            file.write(struct.pack("<II", len(text), len(rows)) + text + ctypes.string_at(table.data_ptr(), table.nbytes))
+            file.write(
+                struct.pack("<II", len(text), len(rows)) + text + ctypes.string_at(table.data_ptr(), table.nbytes)
+            )
         self._has_begun = True
 
 

@@ -46,7 +46,9 @@ def tensors_in(value: object) -> list[tuple[object, Any]]:
         return [(0, value)]
     is_tuple, is_list = objects.is_a(value, tuple), type(value) is list
     parts = enumerate(tuple.__iter__(value)) if is_tuple else enumerate(value) if is_list else objects.items(value)  # type: ignore[arg-type]
-    return [(key, part) for key, part in parts if type(key) in (int, str) and objects.is_a(part, torch.Tensor)][:_MOST_PARTS]
+    return [(key, part) for key, part in parts if type(key) in (int, str) and objects.is_a(part, torch.Tensor)][
+        :_MOST_PARTS
+    ]
 
 
 def epsilon_of(dtype: Any) -> float:
@@ -81,7 +83,9 @@ class Forward:
             if not torch_versions.dtype_of(tensor).is_floating_point:
                 is_data = is_outermost or is_leaf
             else:
-                is_data = not torch_versions.requires_grad(tensor) and (is_outermost or (is_leaf and not self._has_seen_leaf))
+                is_data = not torch_versions.requires_grad(tensor) and (
+                    is_outermost or (is_leaf and not self._has_seen_leaf)
+                )
                 if not is_data and not has_input:
                     has_input = self._add(call, "forward", "input", tensor)
             if is_data:
@@ -128,7 +132,12 @@ class Forward:
         if (local := plain(value)) is None:
             return None
         node = torch_versions.grad_fn_of(tensor)
-        key = node and (torch_versions.node_number(node), local.data_ptr(), local.shape, torch_versions.version_of(tensor))
+        key = node and (
+            torch_versions.node_number(node),
+            local.data_ptr(),
+            local.shape,
+            torch_versions.version_of(tensor),
+        )
         if key is None or (summary := self._known.get(key)) is None:
             # Integers are labels, which must not be added up as they are.
             numbers = local if local.is_floating_point() else (local.reshape(-1, 1).double() * 12.9898 + 1).sin()

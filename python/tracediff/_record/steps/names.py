@@ -50,7 +50,9 @@ class Names:
                 return self._name(root, modules, held)
         return []
 
-    def _name(self, root: object, modules: list[tuple[str, Any]], held: list[tuple[str, Any, bool]]) -> list[tuple[str, Any, bool]]:
+    def _name(
+        self, root: object, modules: list[tuple[str, Any]], held: list[tuple[str, Any, bool]]
+    ) -> list[tuple[str, Any, bool]]:
         # The first model has plain names. So has a further part of it, such as a second stage on this rank.
         label = type([module for name, module in modules if not name][-1]).__name__
         while held and label in self._taken:

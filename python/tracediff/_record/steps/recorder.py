@@ -51,7 +51,9 @@ class StepRecorder:
 
     def close(self, session: Session) -> None:
         if self._step is not None and self._passes and not graphs.open_captures:
-            self._file = self._file or NumbersFile(f"{session.stem}.tdn", {"run_id": session.settings.run_id, "attempt": session.attempt})
+            self._file = self._file or NumbersFile(
+                f"{session.stem}.tdn", {"run_id": session.settings.run_id, "attempt": session.attempt}
+            )
             epsilon = max(map(epsilon_of, autocast_types), default=0.0)
             with unseen():
                 self._step.write(session, self._file, {"passes": self._passes, "autocast_epsilon": epsilon})

@@ -28,7 +28,11 @@ def _whole(entry: Entry, tensor: Any) -> list[Row]:
     """No row for a tensor that cannot be read."""
     with errors.ignoring(RuntimeError):
         if (local := plain(tensor)) is not None and local.is_floating_point():
-            described = entry._replace(shape=tuple(local.shape), placement=torch_versions.place_in_whole(tensor), epsilon=epsilon_of(local.dtype))
+            described = entry._replace(
+                shape=tuple(local.shape),
+                placement=torch_versions.place_in_whole(tensor),
+                epsilon=epsilon_of(local.dtype),
+            )
             return [Row(described, local.numel(), summaries.of_whole(local))]
     return []
 
@@ -52,7 +56,7 @@ class Step:
         for name, tensor, is_buffer in self.names.open(wanted):
             flags = ("buffer",) if is_buffer else ("trained",) * torch_versions.requires_grad(tensor)
             if with_buffers or not is_buffer:
-                self._weights |= {name: row for row in _whole(Entry("weights", name, flags=flags), tensor)}
+                self._weights.update((name, row) for row in _whole(Entry("weights", name, flags=flags), tensor))
 
     def loss(self, session: Session, roots: Any) -> None:
         if len(roots) == 1 and (value := plain(roots[0])) is not None and value.numel() == 1:
@@ -62,7 +66,10 @@ class Step:
         """A later backward pass adds to them. Until they are clipped, the job may still reduce or scale them."""
         if self._is_at_clipping and is_at_clipping:
             return
-        at, self._is_at_clipping = self._gradients[0].entry.at if self._gradients else user_place(session), is_at_clipping
+        at, self._is_at_clipping = (
+            self._gradients[0].entry.at if self._gradients else user_place(session),
+            is_at_clipping,
+        )
         self._gradients, self._versions = [], {}
         for one in models.held().values():
             if (name := self.names.tensors.get(id(one.tensor))) is not None and selection.has_gradient(one.tensor):
@@ -71,12 +78,21 @@ class Step:
                 self._versions[name] = id(gradient), torch_versions.version_of(gradient)
 
     def _stepped(self, optimizer: object) -> list[tuple[str, Any, dict[str, Any]]]:
-        pairs = [(tensor, group) for group in models.parameter_groups(optimizer) if type(group.get("params")) is list for tensor in group["params"]]
+        pairs = [
+            (tensor, group)
+            for group in models.parameter_groups(optimizer)
+            if type(group.get("params")) is list
+            for tensor in group["params"]
+        ]
         # A compiled function may call no module that can be seen.
         for tensor, _ in pairs[:1]:
             if id(tensor) not in self.names.tensors:
                 self.open_model(tensor, with_buffers=False)
-        return [(self.names.tensors[id(tensor)], tensor, group) for tensor, group in pairs if id(tensor) in self.names.tensors]
+        return [
+            (self.names.tensors[id(tensor)], tensor, group)
+            for tensor, group in pairs
+            if id(tensor) in self.names.tensors
+        ]
 
     def before_optimizer(self, session: Session, optimizer: object) -> None:
         states = {id(tensor): state for tensor, state in objects.items(objects.attributes(optimizer).get("state"))}
@@ -116,13 +132,19 @@ class Step:
     def write(self, session: Session, file: NumbersFile, facts: dict[str, object]) -> None:
         # A schedule that splits backward in two reaches the outputs only with `autograd.grad`.
         is_split = not any(one.use.was_trained for one in self.passes)
-        passes = [one for one in self.passes if not one.use.has_graph or one.use.was_trained or (is_split and one.use.was_reached)]
+        passes = [
+            one
+            for one in self.passes
+            if not one.use.has_graph or one.use.was_trained or (is_split and one.use.was_reached)
+        ]
         summed: dict[Entry, list[Row]] = {}
         for row in (*(row for one in passes for row in one.rows), *self._losses):
             summed.setdefault(row.entry, []).append(row)
         wholes = [*self._weights.values(), *self._gradients, *self._of_optimizers]
         rows = [*map(_added, summed.values()), *wholes]
-        uses_tf32 = any(row.summary.is_cuda for row in wholes[:1]) and torch_versions.uses_tf32(any(len(row.entry.shape) > 2 for row in wholes))
+        uses_tf32 = any(row.summary.is_cuda for row in wholes[:1]) and torch_versions.uses_tf32(
+            any(len(row.entry.shape) > 2 for row in wholes)
+        )
         rank, world_size = session.place or (0, 1)
         head = facts | {
             "rank": rank,

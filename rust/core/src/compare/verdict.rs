@@ -87,7 +87,16 @@ fn is_borne_out(pair: &StepPair, keys: &Keys, first: &Measured) -> bool {
         .min(tolerance::gradient_floor(pair.epsilon))
         .max(first.tolerance);
     let is_subtle = first.error < 100.0 * tolerance::gradient_floor(0.0);
-    rows.is_empty() || (is_subtle && quantile(rows.iter().map(|row| row.error), 0.75) > needed)
+    // In half precision the tolerance of gradients hides much, but a fault goes on to the model's end.
+    let mut last = pair
+        .of_stage(keys, Stage::Forward)
+        .into_iter()
+        .rev()
+        .take(3)
+        .peekable();
+    let lasts = last.peek().is_some() && last.all(|row| row.error > row.tolerance);
+    let typical = quantile(rows.iter().map(|row| row.error), 0.75);
+    rows.is_empty() || (is_subtle && typical > needed) || (lasts && typical > first.tolerance)
 }
 
 fn first_in<'a>(pair: &'a StepPair, keys: &'a Keys, is_first: bool) -> Option<Found<'a>> {

@@ -9,7 +9,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::AlignedJob;
 use super::replicas::rounds;
 use crate::model::{
-    CallRef, Event, GroupId, MarkKind, Op, Role, Site, TensorRole, TraceId, sorted, total_elements,
+    CallRef, Event, GroupId, Holders, MarkKind, Op, Role, Site, TensorRole, TraceId, sorted,
+    total_elements,
 };
 use crate::thresholds::{GRADIENT_PARTS_FOR_AVERAGING, LARGEST_SCALAR};
 
@@ -141,6 +142,19 @@ fn model_names(job: &AlignedJob, trace: TraceId) -> u64 {
     ))
 }
 
+/// Some matrix that no wrapper shards differed at the first check.
+fn began_apart(job: &AlignedJob, pair: [TraceId; 2]) -> bool {
+    let [Some(a), Some(b)] = pair.map(|trace| rounds(job, trace).first()) else {
+        return false;
+    };
+    a.tensors.iter().zip(&b.tensors).any(|(a, b)| {
+        a.role == TensorRole::Stepped
+            && a.is_matrix
+            && a.holders == Holders::Unknown
+            && a.weights.hash() != b.weights.hash()
+    })
+}
+
 impl Parallelism {
     pub fn of(job: &AlignedJob) -> Self {
         let all: IndexVec<TraceId, Uses> = job.trace_ids().map(|trace| uses(job, trace)).collect();
@@ -172,7 +186,11 @@ impl Parallelism {
             all.iter().flat_map(|own| own.layers.iter().copied()),
         ));
         let gradients = all.iter().flat_map(|own| own.gradients.iter().copied());
-        let data = pairs(sorted(gradients));
+        let mut data = pairs(sorted(gradients));
+        // The first stage and the last may have the same names for different layers.
+        data.retain(|&(a, b)| {
+            pipeline[a].is_none() || pipeline[a] != pipeline[b] || !began_apart(job, [a, b])
+        });
         Self {
             data: connect(job, &[&data]),
             layers: connect(job, &[&layers]),

@@ -23,6 +23,7 @@ pub enum Role {
     Autograd,
     ModuleCall,
     DdpConstructor,
+    DdpForward,
     DdpBufferSync,
     Fsdp,
     /// DeepSpeed's ZeRO reduces whichever gradients have arrived.
@@ -66,6 +67,7 @@ const ROLES: &[(Role, &str, &str)] = &[
         "nn/parallel/distributed.py",
         "__init__",
     ),
+    (Role::DdpForward, "nn/parallel/distributed.py", "forward"),
     (
         Role::DdpBufferSync,
         "nn/parallel/distributed.py",

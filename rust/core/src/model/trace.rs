@@ -90,6 +90,8 @@ pub struct Identity {
 pub struct Limits {
     /// Earlier calls were dropped, or never recorded.
     pub lacks_start: bool,
+    /// The file has earlier calls, which were left out to save memory.
+    pub is_shortened: bool,
     /// The file stops before its writer did: what it lacks may still have happened.
     pub cut: bool,
     /// Calls may be missing anywhere, so their positions cannot be trusted.

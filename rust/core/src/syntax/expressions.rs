@@ -290,6 +290,7 @@ impl Expressions<'_> {
             keyword: keyword.map(|name| self.text(name)),
             path: self.path(value),
             reads,
+            flow: self.flow_of_part(value),
             is_true: value.kind() == "true",
             is_zero: self.text(value) == "0",
         }

@@ -54,8 +54,9 @@ pub(crate) struct Flow {
     pub lengths: Vec<Path>,
     /// They index it, so its length depends on their values if they are masks.
     pub indices: Vec<Path>,
-    /// The three parts of `data[start::stride]`.
-    pub strided: Option<(Vec<Path>, Path, Path)>,
+    /// It tests whether they are `None`.
+    pub optional: Vec<Path>,
+    pub strided: Option<Box<Strided>>,
     /// What it calls, with any module or object before the name.
     pub callees: Vec<String>,
     /// Its outermost operation is a comparison.
@@ -65,6 +66,16 @@ pub(crate) struct Flow {
     pub divides: bool,
     /// Of each element, if it is a tuple.
     pub parts: Vec<Flow>,
+    /// Of each value with a string for its key, if it is a dictionary.
+    pub entries: Vec<(String, Flow)>,
+}
+
+/// `data[start::stride]`, or `range(start, len(data), stride)`.
+#[derive(Clone, Debug)]
+pub(crate) struct Strided {
+    pub data: Vec<Path>,
+    pub start: Flow,
+    pub stride: Flow,
 }
 
 fn field<'t>(node: Node<'t>, name: &str) -> Option<Node<'t>> {
@@ -91,10 +102,24 @@ impl Expressions<'_> {
                 .map(|part| self.flow_of_part(part))
                 .collect();
         }
+        if node.kind() == "dictionary" {
+            let entry = |pair: Node| {
+                let key = field(pair, "key").filter(|key| key.kind() == "string")?;
+                Some((
+                    self.text(key.named_child(1)?),
+                    self.flow_of_part(field(pair, "value")?),
+                ))
+            };
+            flow.entries = children(node)
+                .into_iter()
+                .take(MOST_PARTS)
+                .filter_map(entry)
+                .collect();
+        }
         flow
     }
 
-    fn flow_of_part(&self, node: Node) -> Flow {
+    pub(super) fn flow_of_part(&self, node: Node) -> Flow {
         let mut flow = Flow {
             is_mask: is_mask(node),
             ..Flow::default()
@@ -104,10 +129,26 @@ impl Expressions<'_> {
         flow
     }
 
-    fn values_of(&self, node: Node, depth: usize) -> Vec<Path> {
+    fn value_of(&self, node: Node, depth: usize) -> Flow {
         let mut flow = Flow::default();
         self.add_value(node, &mut flow, depth + 1);
-        flow.values
+        flow
+    }
+
+    fn values_of(&self, node: Node, depth: usize) -> Vec<Path> {
+        self.value_of(node, depth).values
+    }
+
+    /// `None` if the data is cut to fit on the spot.
+    fn strided(&self, [start, data, stride]: [Node; 3], depth: usize) -> Option<Box<Strided>> {
+        let whole = self.value_of(data, depth);
+        (!whole.divides).then(|| {
+            Box::new(Strided {
+                data: [whole.values, whole.measured].concat(),
+                start: self.value_of(start, depth),
+                stride: self.value_of(stride, depth),
+            })
+        })
     }
 
     /// The last name of what is called or looked up, and the object before that.
@@ -148,7 +189,9 @@ impl Expressions<'_> {
             "comparison_operator"
                 if operators().iter().any(|own| ["is", "is not"].contains(own)) =>
             {
-                return;
+                let is_none = node.named_child(1).is_some_and(|own| own.kind() == "none");
+                let tested = node.named_child(0).and_then(|own| self.path(own));
+                return flow.optional.extend(tested.filter(|_| is_none));
             }
             "comparison_operator"
                 if operators().iter().any(|own| ["in", "not in"].contains(own))
@@ -225,6 +268,11 @@ impl Expressions<'_> {
                     return;
                 };
                 let (name, object) = self.split(function);
+                if let Ok(parts) = children(arguments).try_into()
+                    && name.ends_with("range")
+                {
+                    flow.strided = self.strided(parts, depth);
+                }
                 if COUNTED.contains(&&*name) {
                     let last = children(arguments)
                         .into_iter()
@@ -243,24 +291,33 @@ impl Expressions<'_> {
                 } else if !SAME_LENGTH.split_whitespace().any(|known| known == name) {
                     return;
                 }
-                let first = if arguments.kind() == "argument_list" {
-                    arguments.named_child(0)
-                } else {
-                    Some(arguments)
-                };
-                // `zip` ends with the shortest, and a sampler decides for its loader.
-                let is_limited = (name == "zip" && arguments.named_child_count() > 1)
-                    || self.text(arguments).contains("sampler");
-                object
-                    .into_iter()
-                    .chain(first)
-                    .filter(|_| !is_limited)
-                    .collect()
+                self.as_long_as(&name, object, arguments)
             }
             _ => return,
         };
         for part in parts {
             self.add_length(part, flow, depth + 1);
+        }
+    }
+
+    /// What decides the length of the result of a call that keeps a length.
+    fn as_long_as<'t>(
+        &self,
+        name: &str,
+        object: Option<Node<'t>>,
+        arguments: Node<'t>,
+    ) -> Vec<Node<'t>> {
+        let is_sampler = |own: &Node| {
+            field(*own, "name").is_some_and(|name| self.text(name).ends_with("sampler"))
+        };
+        let given = children(arguments);
+        match given.iter().copied().find(is_sampler) {
+            Some(sampler) => Vec::from_iter(field(sampler, "value")),
+            None if arguments.kind() != "argument_list" => vec![arguments],
+            None if name == "Subset" => Vec::from_iter(given.last().copied()),
+            // It ends with the shortest.
+            None if name == "zip" && given.len() > 1 => Vec::new(),
+            None => object.into_iter().chain(given.first().copied()).collect(),
         }
     }
 
@@ -276,13 +333,7 @@ impl Expressions<'_> {
         } else if let [start, stride] = children(index)[..]
             && self.text(index).contains("::")
         {
-            let mut whole = Flow::default();
-            self.add_value(data, &mut whole, depth + 1);
-            let parts = self
-                .path(start)
-                .zip(self.path(stride))
-                .filter(|_| !whole.divides);
-            flow.strided = parts.map(|(start, stride)| (whole.values, start, stride));
+            flow.strided = self.strided([start, data, stride], depth);
         } else if let [only] = children(index)[..] {
             // With both ends, it is mostly a window of one length.
             flow.counts.extend(self.values_of(only, depth));

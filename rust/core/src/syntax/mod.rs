@@ -12,7 +12,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
-pub(crate) use flow::Flow;
+pub(crate) use flow::{Flow, Strided};
 use index_vec::IndexVec;
 use regex::Regex;
 use rustc_hash::FxHashSet;
@@ -110,6 +110,7 @@ pub(crate) struct Argument {
     /// Set if the argument is nothing but this.
     pub path: Option<Path>,
     pub reads: Vec<Path>,
+    pub flow: Flow,
     /// It is written as `True`.
     pub is_true: bool,
     pub is_zero: bool,

@@ -7,6 +7,7 @@ mod fingerprints;
 mod mesh;
 mod perfetto;
 mod picture;
+mod step_times;
 mod syncs;
 mod tables;
 mod timeline;
@@ -55,6 +56,11 @@ pub fn syncs(analysis: &Analysis) -> impl Serialize + use<> {
         syncs::syncs(&analysis.job),
         syncs::optimizer_steps(&analysis.job),
     )
+}
+
+/// Where the time of each rank's steps goes.
+pub fn step_times(analysis: &Analysis) -> impl Serialize + use<> {
+    step_times::step_times(&analysis.job)
 }
 
 /// Each pass over a data loader.

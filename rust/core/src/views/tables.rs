@@ -21,6 +21,7 @@ pub fn table(job: &AlignedJob, name: &str) -> Option<Table> {
         "waits" => waits(job),
         "samples" => samples(job),
         "fingerprints" => super::fingerprints::table(job),
+        "steps" => super::step_times::table(job),
         _ => return None,
     })
 }

@@ -3,6 +3,7 @@
 use super::phrases::{listed, plural, ranks};
 use crate::evidence::not_finite::Origin;
 use crate::evidence::replicas::{self, Scope, Series};
+use crate::evidence::samples;
 use crate::evidence::{AlignedJob, pace};
 use crate::model::{Round, Size, When};
 use crate::thresholds::CHECKS_FOR_A_HABIT;
@@ -84,6 +85,11 @@ fn invariants(job: &AlignedJob) -> Vec<String> {
                 .log(trace)
                 .is_some_and(|log| log.numbers.losses.len() >= CHECKS_FOR_A_HABIT)
     });
+    // Losses that differ prove nothing where the batches were equal, since dropout parts them too.
+    let has_losses = has_losses
+        && samples::passes(job)
+            .iter()
+            .all(|pass| pass.common_batches.is_empty());
     let has_end = rounds().any(|round| round.when >= When::End);
     let all = [
         (

@@ -12,12 +12,18 @@ pub const PAGE: Page = Page {
     meaning: "A journal dropped its oldest records, a dump was written before those of other \
         ranks, the recorder could not hook a part of torch, or the job has loaded a library that \
         communicates without `torch.distributed`.",
-    remedies: &[FIX, HOOK_IS_MISSING, OTHER_LIBRARY],
+    remedies: &[FIX, TOO_LARGE, HOOK_IS_MISSING, OTHER_LIBRARY],
 };
 
 const FIX: Remedy = Remedy {
     heading: "",
     help: "raise `--journal-megabytes` to keep more; take all ranks' dumps at the same time",
+    example: "",
+};
+
+const TOO_LARGE: Remedy = Remedy {
+    heading: "The recording is very large",
+    help: "`report.alignment` compares all the calls that the journals hold, and needs more memory",
     example: "",
 };
 
@@ -38,6 +44,7 @@ pub enum PartialHistory<'a> {
     OtherLibraries(&'a [String]),
     WrittenTooEarly(Vec<TraceId>),
     OldestRecordsDropped(Vec<TraceId>),
+    OldestRecordsUnread(Vec<TraceId>),
     HooksAreMissing(&'a [String]),
 }
 
@@ -56,8 +63,13 @@ pub fn check(job: &AlignedJob) -> Vec<PartialHistory<'_>> {
         .map(|setup| &setup.missing_hooks[..]);
     let found = [
         traces_that(&|trace| job.alignment.stale[trace]).map(PartialHistory::WrittenTooEarly),
-        traces_that(&|trace| job.log(trace).is_some() && job.trace(trace).limits.lacks_start)
-            .map(PartialHistory::OldestRecordsDropped),
+        traces_that(&|trace| job.trace(trace).limits.is_shortened)
+            .map(PartialHistory::OldestRecordsUnread),
+        traces_that(&|trace| {
+            let limits = job.trace(trace).limits;
+            job.log(trace).is_some() && limits.lacks_start && !limits.is_shortened
+        })
+        .map(PartialHistory::OldestRecordsDropped),
         missing_hooks
             .find(|hooks| !hooks.is_empty())
             .map(PartialHistory::HooksAreMissing),
@@ -84,6 +96,13 @@ impl Describe for PartialHistory<'_> {
                 traces,
                 "reached its size limit, so its oldest records were dropped",
             ),
+            Self::OldestRecordsUnread(traces) => {
+                let summary = format!(
+                    "the recording is so large that only the latest calls of {} were compared",
+                    ranks(job, traces)
+                );
+                Draft::note(summary, &TOO_LARGE)
+            }
             Self::OtherLibraries(libraries) => {
                 let summary = format!(
                     "the job has loaded {}, whose own communication is not recorded",

@@ -74,6 +74,19 @@ fn optimizers(job: &AlignedJob, trace: TraceId) -> Vec<BTreeMap<u32, &Round>> {
     all
 }
 
+/// Beside replicas, which would have drifted, it steps weights that may have a group and a rate of
+/// their own on each rank.
+fn has_parts_of_its_own(round: &Round) -> bool {
+    let stepped = || {
+        round
+            .tensors
+            .iter()
+            .filter(|own| own.role == TensorRole::Stepped)
+    };
+    stepped().any(|own| matches!(own.holders, Holders::Declared(_)))
+        && stepped().any(|own| matches!(own.holders, Holders::Unknown | Holders::Excluded))
+}
+
 fn first_among<'a>(
     job: &'a AlignedJob,
     peers: &[TraceId],
@@ -97,6 +110,7 @@ fn first_among<'a>(
             sorted(rounds.iter().filter_map(|(_, round)| round.setting(name)))
         };
         let start = at(numbered.keys().next()?);
+        let must_begin_equal = must_begin_equal || has_parts_of_its_own(start[0].1);
         for (number, round) in numbered {
             let rounds = at(number);
             let differs = |name: &&'a str| {

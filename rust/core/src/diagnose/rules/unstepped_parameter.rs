@@ -57,6 +57,7 @@ struct History<'a> {
     gradients: usize,
     is_stepped: bool,
     has_changed: bool,
+    was_frozen: bool,
 }
 
 pub struct UnsteppedParameter<'a> {
@@ -87,10 +88,12 @@ fn histories(job: &AlignedJob, trace: TraceId) -> Vec<History<'_>> {
                 gradients: 0,
                 is_stepped: false,
                 has_changed: false,
+                was_frozen: own.role == TensorRole::Fixed,
             };
             let history = all.entry((own.track, round.is_whole)).or_insert(fresh);
-            history.checks += 1;
-            history.gradients += usize::from(own.gradient.is_some());
+            history.checks += usize::from(own.role != TensorRole::Fixed);
+            history.gradients +=
+                usize::from(own.gradient.is_some() && own.role != TensorRole::Fixed);
             history.is_stepped |= own.role.is_stepped();
             history.has_changed |= own.weights.distance(&history.first.weights) > 0.0;
         }
@@ -130,7 +133,12 @@ fn of_rank(job: &AlignedJob, trace: TraceId) -> Option<UnsteppedParameter<'_>> {
         .any(|mark| matches!(mark.kind, crate::model::MarkKind::Backward(_)));
     let (first, severity) = match unstepped.first() {
         Some(first) if trained == 0.0 => (*first, Severity::Error),
-        Some(first) if replaced > 0 || elements(&mut unstepped.iter().copied()) < trained => {
+        // What was unfrozen is meant to be trained.
+        Some(first)
+            if replaced > 0
+                || first.was_frozen
+                || elements(&mut unstepped.iter().copied()) < trained =>
+        {
             (*first, Severity::Warning)
         }
         Some(first) => (*first, Severity::Note),

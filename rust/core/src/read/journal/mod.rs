@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use super::{Depth, Format, Parsed, unpack};
 use crate::journal::{HEADER_LEN, LAP_LEN, MAGIC, VERSION, checksum};
 use crate::model::{FileProblem, Identity, Trace};
-use replay::Replay;
+use replay::{LatestEvents, Replay};
 
 pub const FORMAT: Format = Format {
     recognises,
@@ -50,7 +50,11 @@ fn lap_number(bytes: &[u8]) -> u64 {
 }
 
 /// Replays whole frames. Returns how many bytes they took, and whether the end marker follows them.
-fn replay_frames(bytes: &[u8], lap: u64, replay: &mut Replay) -> (usize, bool) {
+fn replay_frames<'a>(
+    bytes: &'a [u8],
+    lap: u64,
+    mut replay: impl FnMut(&'a [u8]) -> Option<()>,
+) -> (usize, bool) {
     let mut rest = bytes;
     while let Ok((length, body)) = postcard::take_from_bytes::<usize>(rest) {
         let Some((payload, tail)) = body.split_at_checked(length).filter(|_| length > 0) else {
@@ -61,7 +65,7 @@ fn replay_frames(bytes: &[u8], lap: u64, replay: &mut Replay) -> (usize, bool) {
         let Some((_, tail)) = tail.split_first_chunk().filter(is_sound) else {
             break;
         };
-        if replay.frame(payload).is_none() {
+        if replay(payload).is_none() {
             break;
         }
         rest = tail;
@@ -78,17 +82,19 @@ fn read(input: &mut dyn Read, depth: Depth) -> Parsed {
     let mut laps = [halves.0, halves.1]
         .map(|half| (lap_number(half), half.get(LAP_LEN..).unwrap_or_default()));
     laps.sort_by_key(|&(lap, _)| lap);
-    let mut replay = Replay::new(depth);
+    let mut latest = LatestEvents::new(Replay::new(depth));
     let mut whole = false;
     for (lap, frames) in laps.into_iter().filter(|&(lap, _)| lap > 0) {
         if !whole {
             // The first lap, or one that follows a damaged lap and so has to stand alone.
-            replay = Replay::new(depth);
+            let mut replay = Replay::new(depth);
             replay.trace.limits.lacks_start = lap > 1;
+            latest = LatestEvents::new(replay);
         }
-        whole = replay_frames(frames, lap, &mut replay).1;
+        whole = replay_frames(frames, lap, |payload| latest.frame(payload)).1;
     }
-    let mut trace = replay
+    let mut trace = latest
+        .finish()
         .finish(whole)
         .ok_or(FileProblem::CutBeforeFirstRecord)?;
     if trace.limits.cut {
@@ -106,7 +112,7 @@ fn read(input: &mut dyn Read, depth: Depth) -> Parsed {
     Ok(vec![trace])
 }
 
-/// Follows a journal that is being written, reading each byte once. It holds only the current lap.
+/// Follows a journal that is being written, reading each byte once. It holds at most the current lap.
 pub struct Tail {
     path: PathBuf,
     lap: u64,
@@ -152,7 +158,12 @@ impl Tail {
         let mut length = CHUNK;
         while self.lap > 0 {
             let bytes = read_at(self.offset, length)?;
-            let (used, at_end) = replay_frames(&bytes, self.lap, &mut self.replay);
+            let (used, at_end) = replay_frames(&bytes, self.lap, |payload| {
+                if self.replay.is_over_budget() {
+                    self.replay.forget_events();
+                }
+                self.replay.frame(payload)
+            });
             self.offset += used as u64;
             if at_end || (bytes.len() as u64) < length || (used == 0 && length >= half) {
                 break;

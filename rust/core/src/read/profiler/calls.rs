@@ -79,6 +79,7 @@ pub fn build(mut found: Found) -> Result<Option<Trace>, FileProblem> {
     }
     trace.limits = Limits {
         lacks_start: true,
+        is_shortened: false,
         holes: found.cut || found.lost > 0,
         blind_spots: !in_order,
         cut: false,

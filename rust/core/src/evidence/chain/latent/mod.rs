@@ -148,8 +148,7 @@ fn of_rank<'a>(ranks: &'a [Rank<'a>], rank: Rank<'a>, found: &mut IndexMap<Line,
             .take(RUNS_FOLLOWED - 1)
             .chain(steps.get(steps.len().min(64) - 1));
         let origin = followed.find_map(|&step| origins.of_stake(step, &stake));
-        let Some(origin) = origin.filter(|origin| origins.can_vary(origin, &stake, steps.len()))
-        else {
+        let Some(origin) = origin.filter(|origin| origins.can_vary(origin, &stake, &steps)) else {
             continue;
         };
         let at = stake.line(at);

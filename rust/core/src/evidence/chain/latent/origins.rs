@@ -9,7 +9,7 @@ use super::stakes::{Stake, is_collective, ways, within};
 use crate::evidence::chain::execution::{ROOT, StepId, ids};
 use crate::evidence::chain::variables::Start;
 use crate::model::{Line, LoaderPass, MarkKind, Op, Role, TraceId, Value};
-use crate::syntax::{Field, Flow, Jump, Kind, Path, Statement, Write, WriteKind};
+use crate::syntax::{Field, Flow, InLine, Jump, Kind, Path, Statement, Strided, Write, WriteKind};
 
 // Each variable that is followed costs a pass over the steps before it.
 const MOST_STEPS_SCANNED: usize = 8_000_000;
@@ -54,6 +54,10 @@ pub struct Origin {
 enum Aspect {
     Value,
     Length,
+    /// The length of a tensor, which may be joined from the items of a list.
+    Size,
+    /// Whether it is `None`.
+    Presence,
     /// Whether it is worked out from the rank's number.
     Rank,
 }
@@ -70,6 +74,11 @@ fn is_same_variable(a: &Path, b: &Path) -> bool {
     a == b
         || (!a.fields.is_empty() && a.fields.last() == b.fields.last())
         || (a.name == b.name && a.fields.starts_with(&b.fields) && a.name != "self")
+}
+
+fn is_constructor(callee: &str) -> bool {
+    let name = callee.rsplit('.').next().unwrap_or(callee);
+    name.starts_with(char::is_uppercase) && !name.ends_with("Tensor")
 }
 
 /// The part of a tuple that a statement gives to one of its targets.
@@ -129,28 +138,74 @@ impl<'a> Origins<'a> {
                 decided_at: None,
             }),
             Stake::Sizes(_) => {
-                let arguments = statement
+                let mut arguments = statement
                     .invocations
                     .iter()
                     .filter(|call| is_collective(call))
                     .flat_map(|call| call.arguments.iter().take(2));
-                arguments
-                    .filter_map(|argument| argument.path.as_ref())
-                    .find_map(|path| self.of_path(step, path, Aspect::Length))
+                arguments.find_map(|argument| self.of_flow(step, &argument.flow, Aspect::Size))
             }
             Stake::Repeats(_) if statement.kind != Kind::Loop || !statement.writes.is_empty() => {
                 self.of_flow(step, &statement.flow, Aspect::Length)
+                    .or_else(|| self.of_iterator(step))
             }
             _ => self.of_decision(step),
         }
     }
 
+    /// An iterator of the user's, such as a sampler or a generator, that decides when a loop ends.
+    fn of_iterator(&mut self, header: StepId) -> Option<Origin> {
+        let execution = self.rank.execution;
+        let (statement, syntax) = (
+            execution.statement(header),
+            &execution.activation(header).syntax,
+        );
+        let leaves = |own: &Statement| matches!(own.jump, Some(Jump::Break | Jump::Return));
+        if statement.calls(|name| ["zip", "islice"].contains(&name))
+            || within(syntax, statement, statement.line..=statement.body_end).any(leaves)
+        {
+            return None;
+        }
+        let yields = |own: &Statement| own.returns && own.jump.is_none();
+        execution.callees(header, header + 1).find_map(|first| {
+            let name = &execution.function(first)?.name;
+            let last = execution.onward(first).last()?;
+            if name != "__iter__" && !statement.calls(|called| called == name) {
+                None
+            } else if yields(execution.statement(last)) {
+                self.of_control(first, last, &yields)
+            } else {
+                self.of_result(first, None, Aspect::Length)
+            }
+        })
+    }
+
+    /// Whether the way that communicates also writes the file that the decision looks for.
+    fn writes_the_file(&self, step: StepId, stake: &Stake) -> bool {
+        let execution = self.rank.execution;
+        let (branch, syntax) = (
+            execution.statement(step),
+            &execution.activation(step).syntax,
+        );
+        let end = if matches!(stake, Stake::Skips { .. }) {
+            u32::MAX
+        } else {
+            branch.end
+        };
+        within(syntax, branch, branch.line..=end).any(|own| {
+            let mut named = own.reads.iter().chain(&own.receivers);
+            own.calls(sources::writes_file)
+                && named.any(|path| path.name != "os" && branch.flow.values.contains(path))
+        })
+    }
+
     /// Whether it can differ between the ranks that share the call, and from one run to the next.
-    pub fn can_vary(&self, origin: &Origin, stake: &Stake, times: usize) -> bool {
+    pub fn can_vary(&self, origin: &Origin, stake: &Stake, steps: &[StepId]) -> bool {
         let job = self.rank.job;
         match origin.source {
             // A file that is looked for once, as a checkpoint is, is mostly there for all or for none.
-            Source::File | Source::Exception => times > 1,
+            Source::File => steps.len() > 1 || self.writes_the_file(steps[0], stake),
+            Source::Exception => steps.len() > 1,
             Source::Batch | Source::Loss => {
                 let first = |trace: TraceId| {
                     job.log(trace)
@@ -276,9 +331,13 @@ impl<'a> Origins<'a> {
                 .find_map(|path| self.of_path(step, path, aspect))
         };
         match aspect {
-            Aspect::Length => any(&flow.counts, Aspect::Value)
+            Aspect::Length | Aspect::Size => any(&flow.counts, Aspect::Value)
                 .or_else(|| any(&flow.lengths, aspect))
                 .or_else(|| self.of_selection(step, flow)),
+            Aspect::Presence => match self.returned_by(step, flow) {
+                Some(first) => self.of_result(first, None, aspect),
+                None => None,
+            },
             Aspect::Rank => any(&flow.values, aspect).or_else(|| {
                 flow.callees
                     .iter()
@@ -296,13 +355,16 @@ impl<'a> Origins<'a> {
                             .filter(|_| inner && !self.shares(step, false))
                     });
                 }
+                if flow
+                    .callees
+                    .first()
+                    .is_some_and(|own| own.ends_with("DistributedSampler"))
+                {
+                    let is_read = self.rank.execution.statement(step).in_line == Some(InLine::Loop);
+                    return is_read.then(|| self.here(step, Source::Batch));
+                }
                 // An object that was made from local data need not have a local attribute.
-                let is_constructor = |callee: &String| {
-                    callee.rsplit('.').next().is_some_and(|name| {
-                        name.starts_with(char::is_uppercase) && !name.ends_with("Tensor")
-                    })
-                };
-                if flow.callees.first().is_some_and(is_constructor)
+                if flow.callees.first().is_some_and(|own| is_constructor(own))
                     && !flow
                         .callees
                         .iter()
@@ -310,17 +372,38 @@ impl<'a> Origins<'a> {
                 {
                     return None;
                 }
-                let of_calls = self.of_calls(step, flow);
-                let mut any = |paths: &[Path], aspect| {
-                    paths
-                        .iter()
-                        .find_map(|path| self.of_path(step, path, aspect))
-                };
-                of_calls
-                    .or_else(|| any(&flow.values, aspect))
-                    .or_else(|| any(&flow.measured, Aspect::Length))
+                self.of_calls(step, flow)
+                    .or_else(|| self.of_operands(step, flow))
             }
         }
+    }
+
+    fn of_operands(&mut self, step: StepId, flow: &Flow) -> Option<Origin> {
+        let called = self.called_by(step, flow);
+        // What is given to a function that shares it comes back agreed.
+        if !called.is_empty() && self.shares(step, false) {
+            return None;
+        }
+        let is_over_batches = self.rank.execution.statement(step).in_line == Some(InLine::Loop)
+            && self.reads_own_batch(step) == Some(true);
+        if is_over_batches {
+            return Some(self.here(step, Source::Batch));
+        }
+        let read = [
+            (&flow.values, Aspect::Value),
+            (&flow.measured, Aspect::Length),
+            (&flow.optional, Aspect::Presence),
+        ];
+        let mut paths = read
+            .into_iter()
+            .flat_map(|(paths, aspect)| paths.iter().map(move |path| (path, aspect)));
+        paths
+            .find_map(|(path, aspect)| self.of_path(step, path, aspect))
+            .or_else(|| {
+                called
+                    .into_iter()
+                    .find_map(|first| self.of_result(first, None, Aspect::Value))
+            })
     }
 
     fn of_selection(&mut self, step: StepId, flow: &Flow) -> Option<Origin> {
@@ -332,18 +415,29 @@ impl<'a> Origins<'a> {
                 .first()
                 .map(|&(write, _)| execution.statement(write))
         };
-        if let Some((data, start, stride)) = &flow.strided {
+        if let Some(Strided {
+            data,
+            start,
+            stride,
+        }) = flow.strided.as_deref()
+        {
             // Data that was cut or sized to fit divides among any number of ranks.
             let fits = |own: &Statement| {
-                own.flow.divides || own.reads.contains(stride) || own.kind == Kind::Branch
+                own.flow.divides
+                    || own.kind == Kind::Branch
+                    || stride.values.iter().any(|path| own.reads.contains(path))
+                    || stride
+                        .callees
+                        .iter()
+                        .any(|callee| own.flow.callees.contains(callee))
             };
-            let is_fitted = data.contains(stride)
+            let is_fitted = stride.values.iter().any(|path| data.contains(path))
                 || data
                     .iter()
                     .filter_map(made_by)
                     .any(|own| fits(own) || own.reads.iter().filter_map(made_by).any(fits));
             return self
-                .of_path(step, start, Aspect::Rank)
+                .of_flow(step, start, Aspect::Rank)
                 .filter(|_| !is_fitted)
                 .map(|_| self.here(step, Source::Shard));
         }
@@ -432,20 +526,34 @@ impl<'a> Origins<'a> {
         })
     }
 
-    /// The first step of the function of the user's whose result a statement takes.
-    pub fn returned_by(&self, step: StepId, flow: &Flow) -> Option<StepId> {
+    /// The first step of the function of the user's that a step called by a name.
+    fn call_of(&self, step: StepId, callee: &str) -> Option<StepId> {
         let execution = self.rank.execution;
-        let outermost = flow.callees.first()?.rsplit('.').next()?;
+        let name = callee.rsplit('.').next()?;
         let is_called = |&first: &StepId| {
             execution.function(first).is_some_and(|own| {
-                own.name == outermost
+                own.name == name
                     || (["forward", "__call__"].contains(&&*own.name)
                         && execution
                             .invocation(first)
-                            .is_none_or(|call| call.function == outermost))
+                            .is_none_or(|call| call.function == name))
             })
         };
         execution.callees(step, step + 1).filter(is_called).last()
+    }
+
+    /// The first step of the function of the user's whose result is the value of an expression.
+    pub fn returned_by(&self, step: StepId, flow: &Flow) -> Option<StepId> {
+        self.call_of(step, flow.callees.first()?)
+    }
+
+    /// The first step of each function of the user's that an expression calls.
+    pub fn called_by(&self, step: StepId, flow: &Flow) -> Vec<StepId> {
+        crate::model::sorted(
+            flow.callees
+                .iter()
+                .filter_map(|callee| self.call_of(step, callee)),
+        )
     }
 
     /// What the function that began with `first` returned, or the part of it that a target takes.
@@ -467,7 +575,10 @@ impl<'a> Origins<'a> {
         if self.shares(last, true) {
             return None;
         }
-        let returns = |own: &Statement| own.jump == Some(Jump::Return);
+        let returns = |own: &Statement| {
+            let is_plain = own.flow.values.is_empty() && own.flow.callees.is_empty();
+            own.jump == Some(Jump::Return) && (aspect == Aspect::Value || is_plain)
+        };
         self.of_flow(last, flow, aspect).or_else(|| {
             let after_sharing = execution
                 .onward(first)
@@ -475,7 +586,7 @@ impl<'a> Origins<'a> {
                 .last()
                 .unwrap_or(first);
             self.of_control(after_sharing, last, &returns)
-                .filter(|_| aspect == Aspect::Value)
+                .filter(|_| matches!(aspect, Aspect::Value | Aspect::Presence))
         })
     }
 
@@ -542,9 +653,28 @@ impl<'a> Origins<'a> {
             return None;
         }
         self.depth += 1;
-        let origin = self.follow(reader, path, aspect);
+        let property = match path.fields.last() {
+            Some(Field::Attribute(name)) => self.property(reader, name),
+            _ => None,
+        };
+        let origin = match property {
+            Some(first) => self.of_result(first, None, aspect),
+            None => self.follow(reader, path, aspect),
+        };
         self.depth -= 1;
         origin
+    }
+
+    /// The first step of a function that ran under an attribute's name, without being called.
+    fn property(&self, reader: StepId, name: &str) -> Option<StepId> {
+        let execution = self.rank.execution;
+        let is_it = |&first: &StepId| {
+            execution
+                .function(first)
+                .is_some_and(|own| own.name == name)
+        };
+        let first = execution.callees(reader, reader + 1).find(is_it);
+        first.filter(|_| !execution.statement(reader).calls(|called| called == name))
     }
 
     /// The last step that handed a variable to a collective, which changes it in place.
@@ -598,12 +728,12 @@ impl<'a> Origins<'a> {
         }
         let changes = |own: &Statement| {
             let is_change = |write: &Write| match (aspect, write.kind) {
-                (Aspect::Length, WriteKind::Replaces) => {
+                (Aspect::Length | Aspect::Size, WriteKind::Replaces) => {
                     !write.path.fields.is_empty()
                         && write.path.name == path.name
                         && write.path.fields.len() > path.fields.len()
                 }
-                (Aspect::Length, _) => {
+                (Aspect::Length | Aspect::Size, _) => {
                     is_same_variable(path, &write.path)
                         && own.calls(|name| {
                             ["append", "add", "extend", "pop", "setdefault", "update"]
@@ -643,7 +773,7 @@ impl<'a> Origins<'a> {
                 .owner(&path.name, execution.statement(reader).scope)
                 .is_some();
         let scope = execution.statement(reader).scope;
-        let decided = (aspect != Aspect::Rank && !is_agreed)
+        let decided = (!matches!(aspect, Aspect::Rank | Aspect::Presence) && !is_agreed)
             .then(|| {
                 self.of_control(from, reader, &|own| {
                     changes(own) && (!is_local_name || own.scope == scope)
@@ -655,7 +785,7 @@ impl<'a> Origins<'a> {
             Start::Passed(step) => self.of_parameter(step, path, aspect),
             _ => self
                 .of_signal(reader, path)
-                .filter(|_| aspect != Aspect::Rank),
+                .filter(|_| !matches!(aspect, Aspect::Rank | Aspect::Presence)),
         })
     }
 
@@ -677,16 +807,14 @@ impl<'a> Origins<'a> {
             });
             let is_of_it = statement.writes.iter().any(|write| write.path == *path)
                 && execution.callees(step, step + 1).next().is_none();
-            let arguments = statement
+            let is_filled = fills && is_of_it && matches!(aspect, Aspect::Value | Aspect::Size);
+            let filling = statement
                 .invocations
                 .iter()
+                .filter(|call| is_filled && call.receiver.as_ref() == Some(path));
+            return filling
                 .flat_map(|call| &call.arguments)
-                .flat_map(|own| &own.reads);
-            let mut given = arguments.filter(|own| {
-                fills && is_of_it && aspect == Aspect::Value && statement.flow.values.contains(own)
-            });
-            return given
-                .find_map(|own| self.of_path(step, own, aspect))
+                .find_map(|own| self.of_flow(step, &own.flow, aspect))
                 .filter(|_| !self.shares(step, false));
         }
         if let Some(first) = self
@@ -712,8 +840,10 @@ impl<'a> Origins<'a> {
                 && statement.writes.len() > 1;
             let is_zipped =
                 statement.calls(|name| name == "zip") && statement.calls(|name| name == "range");
+            // A loader whose batches are tested for `None` may hand out none.
+            let is_whole_batch = aspect == Aspect::Presence && statement.kind == Kind::Loop;
             if is_counter
-                || aspect != Aspect::Value
+                || !(aspect == Aspect::Value || is_whole_batch)
                 || (is_zipped
                     && statement
                         .writes
@@ -796,13 +926,8 @@ impl<'a> Origins<'a> {
             Some(argument) if argument.path.is_some() => {
                 self.of_path(caller, argument.path.as_ref()?, aspect)
             }
-            Some(argument) if aspect != Aspect::Length && !self.shares(caller, true) => {
-                let flow = &execution.statement(caller).flow;
-                argument
-                    .reads
-                    .iter()
-                    .filter(|own| flow.values.contains(own))
-                    .find_map(|own| self.of_path(caller, own, aspect))
+            Some(argument) if aspect == Aspect::Size || !self.shares(caller, true) => {
+                self.of_flow(caller, &argument.flow, aspect)
             }
             Some(_) => None,
             None => {

@@ -41,8 +41,80 @@ impl Search<'_, '_> {
         );
         match self.origins.returned_by(step, flow) {
             Some(first) => self.result(first, |flow| Some(flow)),
-            None => flow.values.iter().for_each(|path| self.path(step, path)),
+            None => self.operands(step, flow),
         }
+    }
+
+    /// What is given to a function of the user's counts only if that function uses it.
+    fn operands(&mut self, step: StepId, flow: &Flow) {
+        let execution = self.rank.execution;
+        let called = self.origins.called_by(step, flow);
+        let calls: Vec<_> = called
+            .iter()
+            .filter_map(|&first| execution.invocation(first))
+            .collect();
+        let given: Vec<_> = calls
+            .iter()
+            .flat_map(|call| &call.arguments)
+            .map(|own| &own.flow)
+            .collect();
+        let is_inner = |first: StepId| {
+            let name = execution
+                .invocation(first)
+                .map(|call| call.function.as_str());
+            given
+                .iter()
+                .flat_map(|own| &own.callees)
+                .any(|callee| callee.rsplit('.').next() == name)
+        };
+        for &first in called.iter().filter(|&&first| !is_inner(first)) {
+            self.result(first, |flow| Some(flow));
+        }
+        for path in &flow.values {
+            let times = |flow: &Flow| flow.values.iter().filter(|own| *own == path).count();
+            if times(flow) > given.iter().map(|own| times(own)).sum::<usize>() {
+                self.path(step, path);
+            }
+        }
+    }
+
+    /// Follows one entry of a dictionary that a function of the user's returned, if it is one.
+    fn entry(&mut self, reader: StepId, path: &Path) -> Option<()> {
+        let execution = self.rank.execution;
+        let [Field::Key(key)] = &path.fields[..] else {
+            return None;
+        };
+        let (mut step, mut whole) = (
+            reader,
+            Path {
+                name: path.name.clone(),
+                fields: Vec::new(),
+            },
+        );
+        let first = loop {
+            let writes = execution.writes(step, &whole);
+            let flow;
+            (step, flow) = match (writes.start, &writes.steps[..]) {
+                (Start::Replaced, &[(write, _)]) => (write, &execution.statement(write).flow),
+                (Start::Passed(own), []) => (
+                    execution.activation(own).caller,
+                    &execution.argument(own, &whole.name)?.flow,
+                ),
+                _ => return None,
+            };
+            match (self.origins.returned_by(step, flow), &flow.values[..]) {
+                (Some(first), _) => break first,
+                (None, [only]) if flow.callees.is_empty() => whole = only.clone(),
+                _ => return None,
+            }
+        };
+        self.result(first, |flow| {
+            flow.entries
+                .iter()
+                .find(|own| own.0 == *key)
+                .map(|own| &own.1)
+        });
+        Some(())
     }
 
     fn result(&mut self, first: StepId, part: impl Fn(&Flow) -> Option<&Flow>) {
@@ -76,6 +148,9 @@ impl Search<'_, '_> {
             self.modules.insert(ALL.into());
             return;
         }
+        if self.entry(reader, path).is_some() {
+            return;
+        }
         let writes = execution.writes(reader, path);
         for &(step, kind) in &writes.steps {
             let statement = execution.statement(step);
@@ -92,10 +167,14 @@ impl Search<'_, '_> {
         }
         if let Start::Passed(step) = writes.start {
             let caller = execution.activation(step).caller;
-            let given = execution
-                .argument(step, &path.name)
-                .map_or(&execution.statement(caller).reads, |own| &own.reads);
-            given.iter().for_each(|own| self.path(caller, own));
+            match execution.argument(step, &path.name) {
+                Some(argument) => self.flow(caller, &argument.flow),
+                None => execution
+                    .statement(caller)
+                    .reads
+                    .iter()
+                    .for_each(|own| self.path(caller, own)),
+            }
         }
     }
 }

@@ -80,3 +80,10 @@ pub fn names_the_rank(name: &str) -> bool {
     .contains(&&*last)
         || last.ends_with("_rank") && !last.contains("lora")
 }
+
+pub fn writes_file(function: &str) -> bool {
+    is_in(
+        "dump makedirs mkdir save savez to_csv to_parquet touch write_bytes write_text",
+        function,
+    )
+}

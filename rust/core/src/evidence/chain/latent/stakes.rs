@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::origins::Origins;
 use super::{Rank, parameters};
 use crate::evidence::chain::execution::StepId;
-use crate::model::{CallRef, Line, Op, Role, Text};
+use crate::model::{CallRef, CallView, Line, Op, Role, Text};
 use crate::syntax::{InLine, Invocation, Jump, Kind, Statement, Syntax};
 
 const MOST_CALL_DEPTH: usize = 4;
@@ -116,6 +116,11 @@ pub(super) fn is_collective(call: &Invocation) -> bool {
         || (is_communicator && AMBIGUOUS.contains(&&*call.function))
 }
 
+/// DDP broadcasts in the first forward pass after a reduction, however many passes follow.
+fn is_once_a_step(call: CallView) -> bool {
+    call.op() == Op::Broadcast && call.site().is_within(Role::DdpForward)
+}
+
 /// The lines of the two ways of a branch. A way on the header's own line is in neither.
 pub(super) fn ways(branch: &Statement) -> [RangeInclusive<u32>; 2] {
     [
@@ -158,7 +163,10 @@ impl<'a> Stakes<'a> {
             let own = CallRef::new(rank.trace, call.id);
             if !call.is_transfer() && job.group_of(own).ranks.len() > 1 {
                 for step in execution.outward(execution.maker(call.id)) {
-                    seen.entry(execution.place(step)).or_insert(own);
+                    let known = seen.entry(execution.place(step)).or_insert(own);
+                    if is_once_a_step(job.call(*known)) && !is_once_a_step(call) {
+                        *known = own;
+                    }
                 }
             }
         }
@@ -468,10 +476,14 @@ impl<'a> Stakes<'a> {
         let own = || self.communication(file, statement, 0);
         let stake = match statement.kind {
             Kind::Branch => self.of_branch(steps, origins),
-            Kind::Loop => self
-                .first_in(step, statement.line..=statement.body_end)
-                .filter(|own| own.call.is_some())
-                .map(Stake::Repeats),
+            Kind::Loop => {
+                let syntax = &execution.activation(step).syntax;
+                let body = within(syntax, statement, statement.line..=statement.body_end);
+                let mut all = body.filter_map(|own| self.communication(file, own, 0));
+                let repeats = |call| !is_once_a_step(self.rank.job.call(call));
+                all.find(|own| own.call.is_some_and(repeats))
+                    .map(Stake::Repeats)
+            }
             _ if statement.is_try => self.of_try(step),
             _ if statement.in_line == Some(InLine::Loop)
                 && statement.invocations.iter().any(is_collective) =>

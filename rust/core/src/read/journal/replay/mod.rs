@@ -1,5 +1,6 @@
 //! Builds a trace from a journal's records.
 
+mod budget;
 mod control_flow;
 mod facts;
 mod hashes;
@@ -24,6 +25,7 @@ use crate::model::{
     Stream, Text, Timing, Trace, ValueId, Values, ValuesId,
 };
 use crate::read::Depth;
+pub use budget::LatestEvents;
 
 /// A call gets its state from a record that follows it within this many calls.
 const RECENT_CALLS: usize = 1024;
@@ -59,6 +61,8 @@ pub struct Replay {
     ended_at: Option<u64>,
     lost_peers: bool,
     continues: bool,
+    /// How many events were kept when the rest were forgotten.
+    start_up_events: usize,
 }
 
 impl Replay {
@@ -503,6 +507,8 @@ impl Replay {
         self.log.setup = serde_json::from_value::<wire::facts::Setup>(Value::Object(self.setup))
             .unwrap_or_default()
             .into();
+        self.log.events.shrink_to_fit();
+        self.calls.shrink_to_fit();
         self.log.values = self.values.into_values();
         self.log.graphs = self.defined.graphs.into_values();
         let stream = Stream {
