@@ -1,4 +1,4 @@
-"""The host time that recording adds: python -m benches.host_cost [--detail D|empty] [--rounds N] [WORK...]"""
+"""The host time that recording adds: python -m benches.host_cost [--detail D] [--rounds N] [WORK...]"""
 
 import argparse
 import os
@@ -13,14 +13,12 @@ from tests.support.ranks import loopback
 JOB = [sys.executable, str(Path(__file__).with_name("jobs") / "host_bound.py")]
 #: For these the cost is given in microseconds, divided by the calls in a step.
 CALLS_IN_A_STEP = {"call": 1, "new_shapes": 1, "keyed": 100, "pure_python": 1}
-WORK = [*CALLS_IN_A_STEP, "trainer", "own_code"]
+WORK = [*CALLS_IN_A_STEP, "trainer", "fsdp2", "own_code"]
 
 
 def side_by_side(work: str, detail: str) -> tuple[float, float]:
     """The CPU seconds of a plain and a recorded step. Both share a core, since the speed of each core drifts."""
     commands = [[*JOB, work], [sys.executable, "-m", "tracediff", "run", "--detail", detail, "--", *JOB, work]]
-    if detail == "empty":
-        commands[1] = [*JOB, work, "empty_kernel", *(["empty_tracer"] if sys.version_info < (3, 12) else [])]
     place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1" if work == "trainer" else "2"}
     with tempfile.TemporaryDirectory() as folder:
         options = {"cwd": folder, "env": os.environ | loopback() | place, "stderr": subprocess.DEVNULL}
@@ -32,7 +30,7 @@ def side_by_side(work: str, detail: str) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", default=WORK)
-    parser.add_argument("--detail", default="autograd", help="`empty` measures hooks that do nothing")
+    parser.add_argument("--detail", default="autograd")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     for work in options.work:

@@ -2,12 +2,32 @@
 
 import re
 import shlex
+import textwrap
 
 import pytest
 
 from tests.support.cli import ROOT, tracediff
 
-PAGES = [ROOT / "README.md", ROOT / "traces/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "traces/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+PROBES_HEAD = """# Probes
+
+These are all the ways in which the recorder enters a job. The list is made from the code, in
+[_record/probes](../python/tracediff/_record/probes). Each probe is removed when a `tracediff.record` block ends.
+"""
+
+
+def probes_page():
+    from tracediff._record import probes
+
+    sections = [PROBES_HEAD]
+    for probe in (*probes.BEFORE_TORCH, *probes.PROBES):
+        facts = {"Changes": probe.changes, "The job could notice": probe.noticeable, "Only on": probe.versions}
+        items = [f"- **{label}:** {text}" for label, text in facts.items() if text]
+        lines = [textwrap.fill(item, 120, subsequent_indent="  ", break_on_hyphens=False) for item in items]
+        sections.append(f"## {probe.name[0].upper()}{probe.name[1:]}\n\n" + "\n".join(lines) + "\n")
+    return "\n".join(sections)
 
 
 def current(page):
@@ -17,6 +37,8 @@ def current(page):
 
     if page.name == "findings.md":
         return tracediff("explain", "--all").stdout
+    if page.name == "probes.md":
+        return probes_page()
     return re.sub(r"```console\n\$ tracediff ([^\n]*)\n.*?```", rerun, page.read_text(), flags=re.DOTALL)
 
 

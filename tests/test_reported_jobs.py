@@ -22,7 +22,7 @@ def test_the_verdict_is_the_label(ranks, run, case):
         report = tracediff.analyze(job.traces)
     else:
         job = ranks(source, case["ranks"], environment=case.get("env", {}))
-        report = tracediff.analyze(job.succeed().traces) if healthy else job.report()
+        report = tracediff.analyze(job.succeed().traces) if case["outcome"] in ("ok", "silent") else job.report()
     if healthy:
         assert_quiet(report)
         return
@@ -33,3 +33,5 @@ def test_the_verdict_is_the_label(ranks, run, case):
     assert not {cause.line for cause in first.causes} & set(case.get("innocent_lines", [])), str(report)
     if "first_seq" in case:
         assert first.collective.seq == case["first_seq"]
+    assert all(words in " ".join(str(report).split()) for words in case.get("says", [])), str(report)
+    assert not any(words in str(report) for words in case.get("never_says", [])), str(report)

@@ -18,7 +18,7 @@ record() {
   local name=$1
   shift
   [[ $wanted == "  " || $wanted == *" $name "* ]] || return 0
-  tracediff run -o "$name" --run-id "$name" --stall-after 15 --on-stall kill -- "$@" || true
+  tracediff run -o "$name" --run-id "$name" --stall-after 15 --on-stall kill ${numbers:+--numbers} -- "$@" || true
   rm -rf "${traces:?}/$name"
   cp -r "$name"/* "$traces/$name"
 }
@@ -34,3 +34,7 @@ record one-gpu-id accelerate launch --config_file one_gpu_id.yaml validation.py
 record trainer-alone python trainer.py
 record healthy "${torchrun[@]}" 4 ddp.py
 record healthy-with-norm "${torchrun[@]}" 4 ddp.py --norm
+record lucky-stop "${torchrun[@]}" 2 lucky_stop.py
+record slow-loader "${torchrun[@]}" 2 slow_loader.py
+numbers=1 record one-rank python two_layouts.py
+numbers=1 record two-ranks "${torchrun[@]}" 2 two_layouts.py

@@ -1,9 +1,8 @@
-"""host_bound.py WORK [HOOK...]. Steps that are nearly all host time. It prints the CPU seconds that one takes.
+"""host_bound.py WORK. Steps that are nearly all host time. It prints the CPU seconds that one takes.
 
 Two of these share one folder and one core, and neither starts its clock before both are warm.
 """
 
-import ctypes
 import os
 import sys
 import time
@@ -51,20 +50,6 @@ def keyed() -> None:
         for name in metrics:
             dist.all_reduce(metrics[name])
         stopwatch.lap()
-
-
-def empty_kernel() -> object:
-    """What any kernel that torch calls through Python costs, before it has done anything."""
-    later = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    redispatch = torch.ops.c10d.allreduce_.default._handle.redispatch_boxed
-    library = torch.library.Library("c10d", "IMPL")
-    library.impl("allreduce_", lambda keys, *args: redispatch(keys & later, *args), "BackendSelect", with_keyset=True)
-    return library
-
-
-def empty_tracer() -> None:
-    """Likewise for any trace function, which is all that Python has before 3.12. This native one only returns 0."""
-    ctypes.pythonapi.PyEval_SetTrace(ctypes.cast(ctypes.pythonapi.PyErr_Occurred, ctypes.c_void_p), None)
 
 
 def trainer() -> None:
@@ -128,6 +113,20 @@ def own_code() -> None:
         stopwatch.lap()
 
 
+def fsdp2() -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    layers = [nn.TransformerEncoderLayer(32, 2, 64, batch_first=True) for _ in range(12)]
+    mesh = dist.init_device_mesh("cpu", (2,))
+    model = fully_shard(nn.Sequential(*(fully_shard(layer, mesh=mesh) for layer in layers)), mesh=mesh)
+    stopwatch, optimizer = Stopwatch(10, 200), torch.optim.AdamW(model.parameters(), lr=0.0, foreach=True)
+    for _ in range(stopwatch.total):
+        optimizer.zero_grad()
+        model(torch.randn(2, 8, 32)).square().mean().backward()
+        optimizer.step()
+        stopwatch.lap()
+
+
 def pure_python() -> None:
     """The worst case for following lines: a step that is nothing but the user's own branches."""
     stopwatch, total = Stopwatch(10, 1500), torch.zeros(1)
@@ -144,5 +143,4 @@ if __name__ == "__main__":
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     else:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    hooks = [globals()[name]() for name in sys.argv[2:]]
     globals()[sys.argv[1]]()

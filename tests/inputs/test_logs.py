@@ -4,6 +4,7 @@ import bz2
 import json
 import lzma
 import os
+import re
 import subprocess
 
 import pytest
@@ -116,3 +117,45 @@ def test_the_output_of_a_real_job(tmp_path, fault, kind):
     output = subprocess.run(torchrun(2), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options).stdout
     (tmp_path / "job.log").write_bytes(output)
     assert verdict(tmp_path / "job.log") == [(kind, [1])], output.decode()
+
+
+TRACEBACK = """Traceback (most recent call last):
+  File "/proj/train.py", line 31, in <module>
+    main()
+  File "/proj/train.py", line 12, in main
+    batch = shards[index]
+IndexError: list index out of range"""
+PREFIXES = {
+    "logger": lambda second: f"2026-03-04 10:11:{second:02},120 ERROR [worker.py:88] ",
+    "journald": lambda second: f"Mar 04 10:11:{second:02} node7 python[4121]: ",
+    "compose": lambda second: "trainer-1  | ",
+    "ci": lambda second: f"train\tRun the job\t2026-03-04T10:11:{second:02}.1234567Z ",
+    "engine": lambda second: f"(Engine_3 pid=4121) ERROR 03-04 10:11:{second:02} [core.py:710] ",
+}
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_a_traceback_is_found_behind_any_prefix(tmp_path, prefix):
+    lines = ["step 1", "step 2", *TRACEBACK.splitlines()]
+    (tmp_path / "job.log").write_text("".join(f"{PREFIXES[prefix](at)}{line}\n" for at, line in enumerate(lines)))
+    report = tracediff.analyze(tmp_path)
+    assert report.status == "faulty" and "IndexError: list index out of range" in str(report), str(report)
+    assert report.findings[0].causes[0].line == 12
+
+
+def test_a_traceback_that_the_job_outlived_is_no_error(tmp_path):
+    logged = [
+        f"[rank0]:W0304 10:11:02.000000 4121 torch/_dynamo/convert_frame.py:1] {line}"
+        for line in TRACEBACK.splitlines()
+    ]
+    (tmp_path / "job.log").write_text("\n".join([*logged, *(f"step {step} loss 2.5" for step in range(200)), "done"]))
+    assert tracediff.analyze(tmp_path).status != "faulty"
+
+
+@pytest.mark.parametrize(("before", "after"), [("0531", "0601"), ("0430", "0501"), ("0228", "0301"), ("1231", "0101")])
+def test_two_nodes_across_the_end_of_a_month_are_one_run(tmp_path, before, after):
+    for node, stamp, ranks in (("a", f"{before} 23:59:58", (0, 1)), ("b", f"{after} 00:00:01", (2, 3))):
+        text, count = re.subn(r"(?<=\[[EW])\d{3,4} \d\d:\d\d:\d\d", stamp, log({rank: HANG[rank] for rank in ranks}))
+        assert count
+        (tmp_path / f"node-{node}.log").write_text(text)
+    assert verdict(tmp_path) == [("missing-collective", [2])]

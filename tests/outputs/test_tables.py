@@ -11,6 +11,7 @@ from tests.support.synthetic import profile, write_grid
 
 TABLES = (
     "collectives",
+    "steps",
     "autograd",
     "alignment",
     "ranks",
@@ -71,3 +72,14 @@ def test_the_example_notebook_runs():
     NotebookClient(notebook, resources={"metadata": {"path": ROOT / "examples"}}).execute()
     shown = [output["data"] for cell in notebook.cells for output in cell.get("outputs", []) if "data" in output]
     assert "autograd-divergence" in shown[0]["text/html"] and len(shown) >= 6
+
+
+def test_steps_show_slow_loading_and_repeated_reductions():
+    report = tracediff.analyze(TRACES / "slow-loader")
+    steps = report.steps
+    assert steps.select("rank", "step").rows() == [(rank, step) for rank in range(2) for step in range(1, 8)]
+    assert steps.select("clock", "backward_passes", "reductions").unique().rows() == [("host", 2, 2)]
+    assert steps["bytes"].median() == 2 * 4 * (64 * 256 + 256 + 256 + 1)
+    parts = sum(part.sum().total_seconds() for part in steps[:, "loading":"other"])
+    assert parts == pytest.approx(steps["total"].sum().total_seconds(), abs=1e-3)
+    assert steps["loading"].min().total_seconds() >= 0.08 > steps["forward"].median().total_seconds()

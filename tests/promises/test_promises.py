@@ -51,6 +51,17 @@ def test_a_recording_of_format_2_opens_whole():
     assert report.ranks.select("whole", "collectives").rows() == [(True, 1)] * 3
 
 
+def test_a_recording_of_format_3_opens_whole():
+    """It has waits and summaries, and beside it a file of numbers of format 1."""
+    folder = HERE / "format-3"
+    assert {path.read_bytes()[8] for path in folder.glob("*.tdj")} == {3}
+    report = tracediff.analyze(folder)
+    assert report.status == "ok" and report.ranks.select("whole", "optimizer_steps").rows() == [(True, 4)] * 2
+    assert report.fingerprints.filter(step=3)["weights_hash"].n_unique() == 4
+    compared = tracediff.diff(folder, folder)
+    assert compared.differ is False and set(compared.numbers["step"]) == {0, 1, 2, 3}
+
+
 def test_a_snapshot_of_format_1_opens_whole():
     (finding,) = tracediff.analyze(HERE / "snapshot-1").findings
     assert (finding.kind, finding.culprit_ranks, finding.causes[0].code) == ("ranks-apart", [2], "if saves:")

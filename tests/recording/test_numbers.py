@@ -192,7 +192,7 @@ HEALTHY = {
 def test_differences_by_design_are_quiet(ranks, name):
     report = tracediff.analyze(ranks(HEALTHY[name]).succeed().traces)
     assert (report.status, alarms(report)) == ("ok", []), str(report)
-    assert "no NaN in the weights" in str(report)
+    assert "finite weights" in str(report)
 
 
 def test_checksums_see_an_element_that_fingerprints_pass_over(ranks):

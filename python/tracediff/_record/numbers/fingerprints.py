@@ -17,6 +17,8 @@ from tracediff._record.session import Session
 
 _MOST_GROUPS = 8
 _MOST_KINDS_OF_STEP = 16
+#: A check takes host time for each tensor, so a model with more than these is checked less often.
+_FEW_TENSORS = 64
 _BUFFERS = ("buffer", "unsaved_buffer")
 
 
@@ -70,9 +72,8 @@ class Fingerprints:
             follows_rare_step = 2 * kinds[kind] <= self.steps and summaries.is_due(4 * kinds[kind])
             kinds[kind] += 1
         # A job may make a new optimizer for each step, or for each parameter.
-        is_due = (summaries.is_due(self.steps) or follows_rare_step) and (
-            self.steps > 0 or summaries.is_due(self.ordinal)
-        )
+        schedule = summaries.is_due if len(self._last) <= _FEW_TENSORS else summaries.is_due_for_many
+        is_due = (schedule(self.steps) or follows_rare_step) and (self.steps > 0 or summaries.is_due(self.ordinal))
         return is_due or follows_nan
 
     def inner_step(self, session: Session, optimizer: object) -> None:

@@ -5,7 +5,6 @@ analysis has turned each by the phase of its offset. `model/summary.rs` has the 
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +38,12 @@ def is_due(count: int) -> bool:
     """Whether to check event number `count`: all at first, and then fewer and fewer."""
     interval = min(_LONGEST_INTERVAL, (1 << count.bit_length()) // (2 * _CHECKS_A_DOUBLING))
     return count < _ALL_OF_THE_FIRST or count % interval == 0
+
+
+def is_due_for_many(count: int) -> bool:
+    """Some of the same events, for a check that costs more: 0 to 8, 32, 128, and then every 512th."""
+    is_twice_a_power_of_four = count.bit_count() == 1 and count.bit_length() % 2 == 0
+    return count < 8 or count % _LONGEST_INTERVAL == 0 or is_twice_a_power_of_four
 
 
 def most_numbers(elements: int) -> int:
@@ -161,9 +166,15 @@ def _unpack(counts: dict[int, int], whole: bool, found: dict[int, Found], packed
         waves = _waves((_SAMPLED_ELEMENTS,), 0, packed.device)[: padded.shape[1]].double()
         # Each row is added up by itself, so that its neighbours cannot change its last bit.
         sums = finish(rest.view(len(counts), -1))[:, 1:] if whole else (padded[:, :, None] * waves).sum(1)
-        rows = zip(counts.items(), norms.tolist(), peaks.tolist(), sums.tolist(), samples, strict=True)
-        for (index, count), norm, peak, projections, sample in rows:
-            scale = 1 if whole else math.sqrt(count / len(sample))
-            numbers = [norm, *(scale * value for value in projections)][: most_numbers(count)]
-            kept = [float(f"{value:.8g}") for value in itertools.takewhile(math.isfinite, numbers)]
-            found[index] = Found(kept, peak, len(set(sample.tolist())) == 1)
+        sizes = torch.tensor([[*counts.values()], lengths], dtype=torch.float64, device="cpu")
+        numbers = torch.cat(
+            [norms.double()[:, None], sums if whole else sums * (sizes[0] / sizes[1]).sqrt()[:, None]], 1
+        )
+        finite = numbers.float().isfinite().cumprod(1).sum(1)
+        is_padding = torch.arange(padded.shape[1], device="cpu") >= sizes[1, :, None]
+        uniform = ((padded == padded[:, :1]) | is_padding).all(1)
+        rows = zip(
+            counts.items(), numbers.float().tolist(), finite.tolist(), peaks.tolist(), uniform.tolist(), strict=True
+        )
+        for (index, count), row, known, peak, is_uniform in rows:
+            found[index] = Found(row[: min(known, most_numbers(count))], peak, is_uniform)

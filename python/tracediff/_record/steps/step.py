@@ -1,6 +1,7 @@
 """Gathers the summaries of one optimizer step."""
 
 import math
+import os
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,11 @@ _ROWS_A_COPY = 1 << 14
 
 
 def user_place(session: Session) -> tuple[str, int] | None:
-    return next(((frame.f_code.co_filename, frame.f_lineno) for frame in session.journal.user_frames(1)), None)
+    """As in a journal, a file within the working folder has a relative path."""
+    with errors.ignoring(OSError):
+        for frame in session.journal.user_frames(1):
+            return frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep), frame.f_lineno
+    return None
 
 
 def _whole(entry: Entry, tensor: Any) -> list[Row]:

@@ -198,10 +198,10 @@ impl Layout {
             let shape = || own.iter().map(|size| size.cast_unsigned()).collect();
             match self.splits {
                 _ if self.inputs == Some(argument) && !self.is_barrier() => {
-                    signature.inputs.get_mut(tensor)?.shape = shape()
+                    signature.inputs.get_mut(tensor)?.shape = shape();
                 }
                 _ if self.outputs == Some(argument) => {
-                    signature.outputs.get_mut(tensor)?.shape = shape()
+                    signature.outputs.get_mut(tensor)?.shape = shape();
                 }
                 Some((sent, _)) if sent == argument => rows.0 = own.to_vec(),
                 Some((_, expected)) if expected == argument => rows.1 = own.to_vec(),

@@ -22,7 +22,6 @@ impl SharedBytes for SharedMemory {
         self.0[at..at + bytes.len()].copy_from_slice(bytes);
     }
 
-    #[expect(clippy::cast_ptr_alignment, reason = "a map begins at a page")]
     fn store(&mut self, word: usize, value: u64) {
         // SAFETY: the word is within the map, and aligned.
         unsafe { AtomicU64::from_ptr(self.0[8 * word..][..8].as_mut_ptr().cast()) }

@@ -43,7 +43,7 @@ pub struct Test {
 
 /// The tests of one file, in order.
 pub struct Tests {
-    tests: Vec<Test>,
+    all: Vec<Test>,
     /// The strings that are written in it.
     literals: FxHashSet<String>,
     key: TextKey,
@@ -77,7 +77,7 @@ impl Tests {
             }
         });
         Self {
-            tests: tests.collect(),
+            all: tests.collect(),
             literals: syntax
                 .strings
                 .iter()
@@ -91,13 +91,13 @@ impl Tests {
     /// The test that a move between two lines begins.
     pub fn begun_by(&self, from: u32, to: u32) -> Option<&Test> {
         let test = self
-            .tests
-            .get(self.tests.partition_point(|test| *test.lines.end() < to))?;
+            .all
+            .get(self.all.partition_point(|test| *test.lines.end() < to))?;
         (test.lines.contains(&to) && !test.lines.contains(&from)).then_some(test)
     }
 
     pub fn read(&self, test: &Test, frame: &Bound<PyAny>) -> PyResult<Vec<Value>> {
-        let text = |text: &str| {
+        let of_text = |text: &str| {
             if self.literals.contains(text) {
                 Value::of_text(text)
             } else {
@@ -108,7 +108,7 @@ impl Tests {
             let object = path
                 .variable(frame)?
                 .and_then(|variable| path.follow(variable));
-            Ok(object.map_or(Value::Unknown, |object| plain(&object, text)))
+            Ok(object.map_or(Value::Unknown, |object| plain(&object, of_text)))
         };
         test.paths.iter().map(value).collect()
     }

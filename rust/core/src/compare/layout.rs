@@ -145,12 +145,12 @@ fn assemblies(pieces: &[Piece], target: &[u32]) -> Vec<Versions> {
             .iter()
             .any(|piece| piece.entry.shape[axis] != target[axis])
     };
-    let axes: Vec<usize> = if pieces.iter().all(own) {
+    let split: Vec<usize> = if pieces.iter().all(own) {
         (0..target.len()).filter(is_split).collect()
     } else {
         Vec::new()
     };
-    let [axis] = axes[..] else { return Vec::new() };
+    let [axis] = split[..] else { return Vec::new() };
     // The ranks that share a tensor are `stride` apart.
     let assembly = |parts: usize, stride: usize| {
         let firsts = (0..pieces.len()).filter(|index| (index / stride).is_multiple_of(parts));

@@ -8,10 +8,6 @@ use crate::model::{Flag, Stage, Summary};
 use crate::thresholds::{CLOSE_IN_FLOAT32, SMALLEST_GRADIENT_SHARE};
 
 /// One thing that both runs have in a step.
-#[expect(
-    clippy::struct_excessive_bools,
-    reason = "any of them can hold with any other"
-)]
 pub struct Measured {
     pub key: usize,
     pub norms: [f64; 2],
@@ -163,29 +159,39 @@ fn settings(key: usize, sides: [&[Piece]; 2]) -> Vec<Setting> {
         .collect()
 }
 
+fn joint_order(
+    runs: &[Run; 2],
+    keys: &Keys,
+    numbers: [u32; 2],
+    [order, other_order]: [Vec<usize>; 2],
+) -> Vec<usize> {
+    // The run whose first rank holds more of the model knows more of the order.
+    let rows_of = |side: usize| {
+        runs[side]
+            .of_step(numbers[side])
+            .next()
+            .map(|step| step.rows.len())
+    };
+    let orders = if rows_of(1) > rows_of(0) {
+        [other_order, order]
+    } else {
+        [order, other_order]
+    };
+    let mut order: Vec<usize> = orders
+        .concat()
+        .into_iter()
+        .collect::<indexmap::IndexSet<_>>()
+        .into_iter()
+        .collect();
+    order.sort_by_key(|&key| keys[key].stage);
+    order
+}
+
 impl StepPair {
     pub fn measure(runs: &[Run; 2], keys: &Keys, numbers: [u32; 2]) -> Self {
         let [(before, order), (after, other_order)] =
             [0, 1].map(|side| runs[side].pieces(numbers[side], keys, |_| true));
-        // The run whose first rank holds more of the model knows more of the order.
-        let rows_of = |side: usize| {
-            runs[side]
-                .of_step(numbers[side])
-                .next()
-                .map(|step| step.rows.len())
-        };
-        let orders = if rows_of(1) > rows_of(0) {
-            [other_order, order]
-        } else {
-            [order, other_order]
-        };
-        let mut order: Vec<usize> = orders
-            .concat()
-            .into_iter()
-            .collect::<indexmap::IndexSet<_>>()
-            .into_iter()
-            .collect();
-        order.sort_by_key(|&key| keys[key].stage);
+        let order = joint_order(runs, keys, numbers, [order, other_order]);
         let mut has: [FxHashSet<(Stage, &str)>; 2] = Default::default();
         for &key in &order {
             for side in (0..2).filter(|&side| ![&before, &after][side][key].is_empty()) {
@@ -400,8 +406,8 @@ pub fn line_up(runs: &[Run; 2], keys: &Keys) -> Result<Vec<[u32; 2]>, String> {
                 .all(|piece| piece.summary.norm() == 0.0)
     });
     let mut anchor = (firsts[0] == firsts[1] || least < CLOSE_IN_FLOAT32).then_some(firsts);
-    for side in 0..2 {
-        for &step in &runs[side].steps[1..] {
+    for (side, run) in runs.iter().enumerate() {
+        for &step in &run.steps[1..] {
             if least < CLOSE_IN_FLOAT32 / 16.0 {
                 break;
             }

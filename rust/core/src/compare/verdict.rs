@@ -90,7 +90,7 @@ fn is_borne_out(pair: &StepPair, keys: &Keys, first: &Measured) -> bool {
     // In half precision the tolerance of gradients hides much, but a fault goes on to the model's end.
     let mut last = pair
         .of_stage(keys, Stage::Forward)
-        .into_iter()
+        .iter()
         .rev()
         .take(3)
         .peekable();

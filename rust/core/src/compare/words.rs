@@ -205,8 +205,8 @@ pub fn difference(
     );
     let mut text = text(runs, pair, keys, found, &names);
     if let Some(previous) = previous.filter(|previous| previous + 1 < pair.numbers[0]) {
-        text += &format!(
-            ". The steps since step {previous} were not summarised, so it may have begun in one of them"
+        text = format!(
+            "{text}. The steps since step {previous} were not summarised, so it may have begun in one of them"
         );
     }
     names.truncate(MOST_NAMES);

@@ -77,7 +77,7 @@ fn uses(job: &AlignedJob, trace: TraceId) -> Uses {
         .max()
         .unwrap_or(0)
         .max(1);
-    let mut reduced: FxHashMap<GroupId, u64> = FxHashMap::default();
+    let mut totals: FxHashMap<GroupId, u64> = FxHashMap::default();
     let (mut is_after_backward, mut has_begun) = (false, false);
     for &event in &log.events {
         let call = match event {
@@ -87,7 +87,7 @@ fn uses(job: &AlignedJob, trace: TraceId) -> Uses {
                 match log.marks[id].kind {
                     MarkKind::Backward(_) => (is_after_backward, has_begun) = (true, true),
                     MarkKind::Step { .. } => {
-                        (is_after_backward, reduced) = (false, FxHashMap::default())
+                        (is_after_backward, totals) = (false, FxHashMap::default());
                     }
                     _ => {}
                 }
@@ -117,7 +117,7 @@ fn uses(job: &AlignedJob, trace: TraceId) -> Uses {
             // Ranks that split a layer also sum activations in backward.
             uses.moves_inputs |= !reduces;
         } else if reduces && is_after_backward {
-            let sum = reduced.entry(group.id).or_default();
+            let sum = totals.entry(group.id).or_default();
             *sum = sum.saturating_add(size);
             if sum.saturating_mul(GRADIENT_PARTS_FOR_AVERAGING) >= elements {
                 uses.gradients.insert(group.id);

@@ -12,7 +12,8 @@
 //! - `batch`, `forward`, `forward_end(nodes)`, `backward_end`, `step` and `destroy` are marks. A
 //!   step updates 100 elements.
 //! - `backward(a,b)` begins a backward pass, with a node and a replicated parameter of each name.
-//! - `pass(length=4,0,1)` is a whole pass over a data loader, which reads these samples.
+//! - `pass(length=4,0,1)` is a whole pass over a data loader, which reads these samples. With
+//!   `trains`, an optimizer steps meanwhile.
 //! - `checksum(step=1,7)` gives the checksum of the only parameter.
 //! - `weights`, `nan`, `buffers`, `declare`, `shuffle` and `read` are the facts of `numbers`.
 //! - `sleep(5)` lets that many milliseconds pass.
@@ -271,6 +272,9 @@ impl<'a> Recorder<'a> {
         self.writer
             .begin_pass(id, site, id, word.get("length"), "Sampler")?;
         self.writer.samples(id, word.numbers())?;
+        if word.has("trains") {
+            self.writer.mark(MarkKind::Step, site, 0)?;
+        }
         self.writer.end_pass(id)
     }
 

@@ -90,7 +90,7 @@ pub fn register_native_kernel(
     let is_its_own = |known: &&OnceLock<Box<[u8]>>| {
         **known.get_or_init(|| kinds.as_bytes().into()) == *kinds.as_bytes()
     };
-    if symbols.contains(&0) || KINDS.get(number).filter(is_its_own).is_none() {
+    if symbols.contains(&0) || KINDS.get(number).as_ref().is_none_or(|x| !is_its_own(x)) {
         return Err(PyValueError::new_err("the op cannot have a native kernel"));
     }
     // SAFETY: the caller gives the addresses of these functions, and of a live library. The buffers
@@ -192,7 +192,7 @@ impl Value {
         unsafe { items((self.payload + LIST_ITEMS) as *const Vector) }
     }
 
-    /// The address of the C++ object within a TorchScript object.
+    /// The address of the C++ object within a `TorchScript` object.
     unsafe fn object(&self) -> usize {
         // SAFETY: as above.
         unsafe { items((self.payload + OBJECT_SLOTS) as *const Vector) }
@@ -230,7 +230,9 @@ impl Torch {
                         call.add_setting(call.group as u64);
                     }
                     b'R' => {
-                        call.add_setting((*((value.object() + REDUCE_OP_TYPE) as *const u8)).into())
+                        call.add_setting(
+                            (*((value.object() + REDUCE_OP_TYPE) as *const u8)).into(),
+                        );
                     }
                     b'i' => call.add_setting(value.payload as u64),
                     b'b' => call.add_setting(value.payload as u64 & 1),
@@ -276,8 +278,10 @@ impl FirstTensor {
             // SAFETY: the tensor has this many elements of this width.
             let all = unsafe { std::slice::from_raw_parts(data.cast::<T>(), count) };
             // With no early exit, the loop is vectorised.
-            !all.iter()
-                .fold(false, |found, &bits| found | (bits & exponent == exponent))
+            all.iter()
+                .filter(|&&bits| bits & exponent == exponent)
+                .count()
+                == 0
         }
         let (torch, _) = TORCH.get()?;
         // SAFETY: as above.

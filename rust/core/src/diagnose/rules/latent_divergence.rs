@@ -213,3 +213,19 @@ impl Describe for LatentDivergence {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Scenario;
+
+    #[test]
+    fn a_note_needs_a_local_value_and_ways_that_communicate_differently() {
+        let job = |source| Scenario::new(&["all_reduce 1>2 2>4 finished"; 2]).source(source);
+        job("dist.all_reduce(x)\nif time.time() > end:\n    dist.barrier()\nsave()")
+            .finds(&PAGE)
+            .at_line(2);
+        job("dist.all_reduce(x)\nif time.time() > end:\n    print(x)\nsave()").is_ok_without(&PAGE);
+        job("dist.all_reduce(x)\nif x > end:\n    dist.barrier()\nsave()").is_ok_without(&PAGE);
+    }
+}

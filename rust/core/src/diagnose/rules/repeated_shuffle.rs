@@ -119,3 +119,22 @@ impl Describe for RepeatedShuffle<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Scenario;
+
+    #[test]
+    fn only_a_shuffled_order_that_comes_again_is_a_fault() {
+        const ORDER: &str = "3,0,6,1,7,2,5,4";
+        let job = |shuffle: &str, second: &str| {
+            Scenario::new(&[format!(
+                "pass(length=8,trains,{ORDER}) {shuffle} pass(length=8,trains,{second}) finished"
+            )])
+        };
+        job("shuffle(seed=0,epoch=0)", ORDER).finds(&PAGE);
+        job("shuffle(seed=0,epoch=0)", "4,5,2,7,1,6,0,3").is_ok_without(&PAGE);
+        job("", ORDER).is_ok_without(&PAGE);
+    }
+}

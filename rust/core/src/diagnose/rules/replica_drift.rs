@@ -351,7 +351,7 @@ impl Describe for ReplicaDrift<'_> {
             ),
             Proof::BesideReplicas | Proof::None => ("they began equal", &OWN),
         };
-        let size = last.tensor().hashes.is_none().then(|| {
+        let distance = last.tensor().hashes.is_none().then(|| {
             format!(
                 "at the last check they were about {} apart",
                 numbers::percent(last.spread())
@@ -361,7 +361,7 @@ impl Describe for ReplicaDrift<'_> {
             .iter()
             .map(agreement)
             .chain([why, reason.into()])
-            .chain(size)
+            .chain(distance)
             .collect();
         details.retain(|detail| !detail.is_empty());
         let side = |(traces, number): (&Vec<TraceId>, u32)| {

@@ -6,7 +6,7 @@ use crate::diagnose::{Blame, Describe, Draft, causes};
 use crate::evidence::chain::Updated;
 use crate::evidence::parallelism::Parallelism;
 use crate::evidence::{AlignedJob, largest_first, replicas};
-use crate::model::{Holders, Round, TensorRole, TraceId, When, sorted};
+use crate::model::{Fingerprint, Holders, Round, TensorRole, TraceId, When, sorted};
 use crate::report::Severity;
 use crate::thresholds::CHECKS_FOR_A_HABIT;
 use crate::wording::{Page, Remedy, sides};
@@ -74,8 +74,8 @@ fn optimizers(job: &AlignedJob, trace: TraceId) -> Vec<BTreeMap<u32, &Round>> {
     all
 }
 
-/// Beside replicas, which would have drifted, it steps weights that may have a group and a rate of
-/// their own on each rank.
+/// It steps replicas, which have not drifted, and either weights of the rank's own or only its share
+/// of the replicas. Those may have a rate of their own.
 fn has_parts_of_its_own(round: &Round) -> bool {
     let stepped = || {
         round
@@ -83,8 +83,14 @@ fn has_parts_of_its_own(round: &Round) -> bool {
             .iter()
             .filter(|own| own.role == TensorRole::Stepped)
     };
-    stepped().any(|own| matches!(own.holders, Holders::Declared(_)))
-        && stepped().any(|own| matches!(own.holders, Holders::Unknown | Holders::Excluded))
+    let is_replica = |own: &Fingerprint| matches!(own.holders, Holders::Declared(_));
+    let leaves_replicas = round
+        .tensors
+        .iter()
+        .any(|own| own.role == TensorRole::Unstepped && is_replica(own));
+    stepped().any(is_replica)
+        && (leaves_replicas
+            || stepped().any(|own| matches!(own.holders, Holders::Unknown | Holders::Excluded)))
 }
 
 fn first_among<'a>(
@@ -201,7 +207,7 @@ mod tests {
         let job = |call: &str| {
             let round = |step, rate| {
                 format!(
-                    "backward(w) {call} backward_end weights(step={step},holders=sharded,lr={rate}) step"
+                    "backward {call} backward_end weights(step={step},holders=sharded,lr={rate}) step"
                 )
             };
             Scenario::new(&[1, 1, 2].map(|rate| {
@@ -213,7 +219,7 @@ mod tests {
                 )
             }))
         };
-        job("all_reduce(bucket=0)").blames(&PAGE, &[2]);
+        job("all_reduce(size=100)").blames(&PAGE, &[2]);
         job("barrier").is_ok_without(&PAGE);
     }
 }

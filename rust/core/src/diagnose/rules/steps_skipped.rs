@@ -62,3 +62,28 @@ impl Describe for StepsSkipped<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::Scenario;
+
+    #[test]
+    fn a_few_skipped_steps_are_no_fault_and_many_are() {
+        let job = |passes: u32| {
+            let skipped = (1..=passes).map(|step| {
+                format!("backward(w) nan(step={step}) all_reduce(size=100) backward_end ")
+            });
+            let start = "backward(w) all_reduce(size=100) backward_end weights(step=0,hash=1) step";
+            Scenario::new(&vec![
+                format!(
+                    "{start} {} finished",
+                    skipped.collect::<String>()
+                );
+                2
+            ])
+        };
+        job(12).finds(&PAGE);
+        job(2).is_ok_without(&PAGE);
+    }
+}

@@ -103,6 +103,29 @@ fn journals_that_wrapped_at_different_points_still_align() {
 }
 
 #[test]
+fn a_large_job_keeps_the_latest_calls_of_each_rank_and_the_count_of_the_rest() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut scripts = vec![String::new(); 1024];
+    scripts[0] = format!("barrier(group=1) {} finished", steady_calls(30_000));
+    let files = Scenario::new(&scripts)
+        .groups(&[&[0, 1][..]])
+        .write(folder.path());
+    let read = |depth| {
+        read_bytes("journal", &fs::read(&files[0]).unwrap(), depth)
+            .traces
+            .remove(0)
+    };
+    let (short, whole) = (read(Depth::Verdict), read(Depth::Tables));
+    assert!(short.limits.is_shortened && (5_000..12_000).contains(&short.calls().len()));
+    assert_eq!(short.calls().last().unwrap().seq, 30_000);
+    assert!(short.counters.iter().any(|own| own.enqueued == 1));
+    assert_eq!(
+        (whole.calls().len(), whole.limits.lacks_start),
+        (30_001, false)
+    );
+}
+
+#[test]
 fn shapes_that_never_recur_stay_within_the_bound() {
     let folder = tempfile::tempdir().unwrap();
     let files = Scenario::new(&[calls(1..20_000) + "finished"])

@@ -163,6 +163,10 @@ impl Reader {
         self.output.add(line.text);
     }
 
+    #[expect(
+        clippy::too_many_lines,
+        reason = "it has one short arm for each kind of message"
+    )]
     fn message(&mut self, speaker: &mut Speaker, line: &Line, message: Message) {
         match message {
             Message::Own(what) => {

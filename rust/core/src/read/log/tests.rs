@@ -242,7 +242,7 @@ fn rays_workers_are_known_by_their_pids_and_its_folded_lines_are_noted() {
         (RayTrainWorker pid=10) step 9 [repeated 2x across cluster]\n\
         (raylet) Worker IP address: 192.0.2.2 Worker port: 1 Worker PID: 11 Worker exit type: SYSTEM_ERROR\n";
     let report = assert_verdict(log, "rank-killed", &[1], &[]);
-    assert!(report.findings[0].details[0].contains("repeated lines"));
+    assert!(report.findings[0].details[0].contains("leaves lines out"));
 }
 
 #[test]
@@ -324,7 +324,7 @@ fn ncclras_shows_the_rank_that_launched_fewer_calls() {
     assert_verdict(log, "missing-collective", &[], &[3]);
     let behind = |log: &str| {
         let named = super::named_by_ncclras(log).into_iter();
-        Vec::from_iter(named.filter(|(_, lags)| *lags).map(|((_, pid), _)| pid))
+        named.filter(|(_, lags)| *lags).map(|((_, pid), _)| pid).collect::<Vec<_>>()
     };
     assert_eq!(behind(log), [42]);
     assert!(behind(&log.replace("6649", "6651")).is_empty());

@@ -231,15 +231,17 @@ pub fn left_out<'a>(
             modules: BTreeSet::new(),
         };
         let root = &execution.statement(backward).flow;
-        match execution
+        let is_forward = |&first: &StepId| {
+            execution
+                .function(first)
+                .is_some_and(|own| own.name == "forward")
+        };
+        // A library that runs the whole step calls the model from the line of the backward pass.
+        let by_library = execution
             .callees(backward, backward + 1)
-            .filter(|&first| {
-                execution
-                    .function(first)
-                    .is_some_and(|own| own.name == "forward")
-            })
-            .last()
-        {
+            .filter(is_forward)
+            .last();
+        match by_library.filter(|&first| execution.invocation(first).is_none()) {
             Some(first) => search.result(first, |flow| Some(flow)),
             None => search.flow(backward, root),
         }

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::origins::Origins;
 use super::{Rank, parameters};
 use crate::evidence::chain::execution::StepId;
-use crate::model::{CallRef, CallView, Line, Op, Role, Text};
+use crate::model::{CallRef, CallView, Line, Op, Role, Site, Text};
 use crate::syntax::{InLine, Invocation, Jump, Kind, Statement, Syntax};
 
 const MOST_CALL_DEPTH: usize = 4;
@@ -180,7 +180,7 @@ impl<'a> Stakes<'a> {
             is_sharded: sites
                 .iter()
                 .any(|site| site.is_within(Role::Fsdp) || site.is_within(Role::ZeroReduction)),
-            backward_communicates: sites.iter().any(|site| site.is_by_wrapper()),
+            backward_communicates: sites.iter().any(Site::is_by_wrapper),
         }
     }
 
@@ -262,8 +262,10 @@ impl<'a> Stakes<'a> {
         let all: Vec<_> = within(&activation.syntax, around, lines)
             .filter_map(|own| self.communication(&activation.file, own, 0))
             .collect();
+        let repeats = |call| !is_once_a_step(self.rank.job.call(call));
         all.iter()
-            .find(|own| own.call.is_some())
+            .find(|own| own.call.is_some_and(repeats))
+            .or(all.iter().find(|own| own.call.is_some()))
             .or(all.first())
             .cloned()
     }

@@ -6,6 +6,10 @@ use crate::model::{Ending, Kill, Launch, Loss, SIGINT, Stall, Timeout, plausible
 use crate::read::journal::completion::Shown;
 
 impl Replay {
+    #[expect(
+        clippy::too_many_lines,
+        reason = "it has one short arm for each kind of fact"
+    )]
     pub(super) fn fact(&mut self, at: u64, fact: Fact) -> Option<()> {
         self.latest = self.latest.max(at);
         let time = self.time(at);

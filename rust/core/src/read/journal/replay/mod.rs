@@ -33,6 +33,10 @@ const RECENT_CALLS: usize = 1024;
 const TIMED_EVENTS: usize = 1 << 14;
 
 #[derive(Clone, Default)]
+#[expect(
+    clippy::struct_excessive_bools,
+    reason = "any of them can hold with any other"
+)]
 pub struct Replay {
     pub trace: Trace,
     pub latest_progress: u64,

@@ -1,0 +1,157 @@
+//! Follows an expression to the variables and the calls that it is made from.
+
+use super::{Aspect, Origin, Origins, Source};
+use crate::evidence::chain::execution::StepId;
+use crate::evidence::chain::latent::sources;
+use crate::syntax::{Flow, InLine, Kind, Path, Statement, Strided};
+
+fn is_constructor(callee: &str) -> bool {
+    let name = callee.rsplit('.').next().unwrap_or(callee);
+    name.starts_with(char::is_uppercase) && !name.ends_with("Tensor")
+}
+
+impl Origins<'_> {
+    pub(super) fn of_flow(&mut self, step: StepId, flow: &Flow, aspect: Aspect) -> Option<Origin> {
+        let mut any = |paths: &[Path], aspect| {
+            paths
+                .iter()
+                .find_map(|path| self.of_path(step, path, aspect))
+        };
+        match aspect {
+            Aspect::Length | Aspect::Size => any(&flow.counts, Aspect::Value)
+                .or_else(|| any(&flow.lengths, aspect))
+                .or_else(|| self.of_selection(step, flow)),
+            Aspect::Presence => match self.returned_by(step, flow) {
+                Some(first) => self.of_result(first, None, aspect),
+                None => None,
+            },
+            Aspect::Rank => any(&flow.values, aspect).or_else(|| {
+                flow.callees
+                    .iter()
+                    .any(|callee| sources::names_the_rank(callee))
+                    .then(|| self.here(step, Source::Rank))
+            }),
+            Aspect::Value => {
+                if let Some(returned) = self.returned_by(step, flow) {
+                    let (own, inner) = (
+                        self.of_result(returned, None, aspect),
+                        flow.callees.len() > 1,
+                    );
+                    return own.or_else(|| {
+                        self.of_calls(step, flow)
+                            .filter(|_| inner && !self.shares(step, false))
+                    });
+                }
+                if flow
+                    .callees
+                    .first()
+                    .is_some_and(|own| own.ends_with("DistributedSampler"))
+                {
+                    let is_read = self.rank.execution.statement(step).in_line == Some(InLine::Loop);
+                    return is_read.then(|| self.here(step, Source::Batch));
+                }
+                // An object that was made from local data need not have a local attribute.
+                if flow.callees.first().is_some_and(|own| is_constructor(own))
+                    && !flow
+                        .callees
+                        .iter()
+                        .any(|callee| sources::of_machine(callee).is_some())
+                {
+                    return None;
+                }
+                self.of_calls(step, flow)
+                    .or_else(|| self.of_operands(step, flow))
+            }
+        }
+    }
+
+    fn of_operands(&mut self, step: StepId, flow: &Flow) -> Option<Origin> {
+        let called = self.called_by(step, flow);
+        // What is given to a function that shares it comes back agreed.
+        if !called.is_empty() && self.shares(step, false) {
+            return None;
+        }
+        let is_over_batches = self.rank.execution.statement(step).in_line == Some(InLine::Loop)
+            && self.reads_own_batch(step) == Some(true);
+        if is_over_batches {
+            return Some(self.here(step, Source::Batch));
+        }
+        let read = [
+            (&flow.values, Aspect::Value),
+            (&flow.measured, Aspect::Length),
+            (&flow.optional, Aspect::Presence),
+        ];
+        let mut paths = read
+            .into_iter()
+            .flat_map(|(paths, aspect)| paths.iter().map(move |path| (path, aspect)));
+        paths
+            .find_map(|(path, aspect)| self.of_path(step, path, aspect))
+            .or_else(|| {
+                called
+                    .into_iter()
+                    .find_map(|first| self.of_result(first, None, Aspect::Value))
+            })
+    }
+
+    fn of_selection(&mut self, step: StepId, flow: &Flow) -> Option<Origin> {
+        let execution = self.rank.execution;
+        let made_by = |path: &Path| {
+            execution
+                .writes(step, path)
+                .steps
+                .first()
+                .map(|&(write, _)| execution.statement(write))
+        };
+        if let Some(Strided {
+            data,
+            start,
+            stride,
+        }) = flow.strided.as_deref()
+        {
+            // Data that was cut or sized to fit divides among any number of ranks.
+            let fits = |own: &Statement| {
+                own.flow.divides
+                    || own.kind == Kind::Branch
+                    || stride.values.iter().any(|path| own.reads.contains(path))
+                    || stride
+                        .callees
+                        .iter()
+                        .any(|callee| own.flow.callees.contains(callee))
+            };
+            let is_fitted = stride.values.iter().any(|path| data.contains(path))
+                || data
+                    .iter()
+                    .filter_map(made_by)
+                    .any(|own| fits(own) || own.reads.iter().filter_map(made_by).any(fits));
+            return self
+                .of_flow(step, start, Aspect::Rank)
+                .filter(|_| !is_fitted)
+                .map(|_| self.here(step, Source::Shard));
+        }
+        let masks: Vec<&Path> = flow
+            .indices
+            .iter()
+            .filter(|path| made_by(path).is_some_and(|own| own.flow.is_mask))
+            .collect();
+        masks
+            .into_iter()
+            .find_map(|mask| self.of_path(step, mask, Aspect::Value))
+    }
+
+    fn of_calls(&mut self, step: StepId, flow: &Flow) -> Option<Origin> {
+        let has_generator = self
+            .rank
+            .execution
+            .statement(step)
+            .invocations
+            .iter()
+            .flat_map(|call| &call.arguments)
+            .any(|own| own.keyword.as_deref() == Some("generator"));
+        let source = flow.callees.iter().find_map(|callee| {
+            let is_own_draw =
+                sources::is_draw(callee) && !has_generator && self.draws_alone(step, callee, flow);
+            sources::of_machine(callee).or(is_own_draw.then_some(Source::Random))
+        });
+        source.map(|source| self.here(step, source))
+    }
+}

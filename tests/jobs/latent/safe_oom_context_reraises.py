@@ -1,0 +1,63 @@
+import contextlib
+import math
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+
+def make_dataset(n):
+    x = torch.randn(n, 4, generator=torch.Generator().manual_seed(n))
+    return TensorDataset(x, x.sum(1, keepdim=True))
+
+
+def make_loader(n, batch_size=4):
+    dataset = make_dataset(n)
+    return DataLoader(dataset, batch_size=batch_size, sampler=DistributedSampler(dataset))
+
+
+def build(module=None):
+    model = DDP(nn.Linear(4, 1) if module is None else module)
+    return model, torch.optim.SGD(model.parameters(), lr=0.05)
+
+
+def train_step(model, opt, x, y):
+    opt.zero_grad()
+    loss = F.mse_loss(model(x), y)
+    loss.backward()
+    opt.step()
+    return loss.item()
+
+
+@contextlib.contextmanager
+def explain_errors(step):
+    try:
+        yield
+    except RuntimeError as exc:
+        if "out of memory" in str(exc):
+            print(f"step {step}: lower the batch size")
+        raise
+
+
+def run():
+    model, opt = build()
+    for step, (x, y) in enumerate(make_loader(48)):
+        with explain_errors(step):
+            loss = train_step(model, opt, x, y)
+        if not math.isfinite(loss):
+            raise FloatingPointError(f"loss is {loss}")
+    dist.barrier()
+
+
+def main():
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    run()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
