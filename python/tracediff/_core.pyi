@@ -8,6 +8,7 @@ __all__ = [
     "VERSION",
     "Analysis",
     "Capture",
+    "Comparison",
     "Graph",
     "HookCount",
     "Journal",

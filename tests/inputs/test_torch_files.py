@@ -100,6 +100,6 @@ def test_a_call_that_has_long_been_open_in_a_profile_waits_for_the_rank_that_lac
 
 @pytest.mark.skipif(torch.__version__ < "2.14.1", reason="the recorder does not profile by default")
 def test_the_recorders_profiles_ask_for_their_journals(ranks):
-    traces = ranks(program("dist.barrier()"), 2).succeed().traces
+    traces = ranks(program("sum(DDP(Net())(x)).backward()"), 2).succeed().traces
     with pytest.raises(tracediff.TracediffError, match="beside a journal"):
         tracediff.analyze(traces.glob("*.json"))

@@ -26,6 +26,10 @@ SHIPPED = {
     "trainer-alone": (0, None, None, None),
     "healthy": (0, None, None, None),
     "healthy-with-norm": (0, None, None, None),
+    "lucky-stop": (0, "latent-divergence", [], "if latest < 0.01:"),
+    "slow-loader": (0, None, None, None),
+    "one-rank": (0, None, None, None),
+    "two-ranks": (0, None, None, None),
 }
 
 

@@ -21,7 +21,7 @@ def cases(junit):
 def test_each_run_in_an_archive_is_a_case(tmp_path):
     done = tracediff("check", shutil.make_archive(tmp_path / "all", "zip", TRACES), "--junit", tmp_path / "out.xml")
     found = cases(tmp_path / "out.xml")
-    assert (done.returncode, len(found), found["healthy"], found["skipped-loss"]) == (1, 10, "system-out", "failure")
+    assert (done.returncode, len(found), found["healthy"], found["skipped-loss"]) == (1, 14, "system-out", "failure")
 
 
 def test_no_traces_and_too_few_ranks_never_pass(tmp_path):

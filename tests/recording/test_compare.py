@@ -29,6 +29,7 @@ for step, batch in enumerate(batches):
     optimizer.zero_grad()
 print([float(own.detach().sum()) for own in model.parameters() if type(own) is nn.Parameter])
 """
+ON_GPU = "torch.set_default_device('cuda')"
 MESH = "mesh = dist.init_device_mesh('cpu', (world,))\n"
 LAYOUTS = {
     "ddp": "model = DDP(net)",
@@ -43,10 +44,10 @@ LAYOUTS = {
 FAULTS = {
     "start": ({"setup": "net[2].weight.data.mul_(1.01)\nmodel = DDP(net)"}, (0, "weights", "2.weight")),
     "module": ({"setup": "net[3].eps = 0.1\nmodel = DDP(net)"}, (0, "forward", "3")),
-    "rate": ({"setup": "model, rate = DDP(net), 0.1"}, (0, "optimizer", "lr")),
+    "rate": ({"setup": "model, rate = DDP(net), 0.1"}, (0, "optimizer", "0.weight")),
     "late": (
-        {"setup": "model = DDP(net)", "before_step": "net[4].weight.grad.mul_(1 + (step == 2))"},
-        (2, "clipping", "4.weight"),
+        {"setup": "model = DDP(net)", "before_step": "net[4].weight.grad.mul_(1 + 2 * (step == 2))"},
+        (2, "gradients", "4.weight"),
     ),
 }
 
@@ -86,7 +87,10 @@ def test_summaries_change_no_result(ranks):
 
 
 def test_on_nccl_two_runs_are_compared(ranks):
-    jobs = [ranks(gpu_program(job(LAYOUTS[name])), 2, {"numbers": True}, gpu=True) for name in ("ddp", "accumulation")]
+    jobs = [
+        ranks(gpu_program(ON_GPU + job(LAYOUTS[name])), 2, {"numbers": True}, gpu=True)
+        for name in ("ddp", "accumulation")
+    ]
     comparison = tracediff.diff(*(own.succeed().traces for own in jobs))
     assert comparison.differ is False, str(comparison)
 
@@ -97,7 +101,8 @@ def test_the_shipped_pair_on_each_surface():
     found = json.loads(done.stdout)
     jsonschema.validate(found, json.loads((ROOT / "docs/diff.schema.json").read_text()))
     assert (done.returncode, found["first_difference"]["ratio"]) == (1, pytest.approx(0.5))
-    assert "<script" not in (page := command("diff", "--numbers", *pair, "--format", "html").stdout) and "half" in page
+    page = command("diff", "--numbers", *pair, "--format", "html").stdout
+    assert "<script" not in page and "0.5 times" in page
     assert command("check", pair[1], "--baseline", pair[0], "--numbers").returncode == 1
     assert command("check", pair[1], "--baseline", pair[1], "--numbers").returncode == 0
 

@@ -42,7 +42,7 @@ DRIFTS = {
     ),
     "by-hand": (
         training(BY_HAND, before=AVERAGE, after=f"if (rank, step) == (2, 1):\n    {FIRST}.data.mul_(2)"),
-        "began equal",
+        "the job gave them one gradient",
         "if (rank, step) == (2, 1):",
     ),
     "transposed": (
@@ -198,7 +198,7 @@ def test_differences_by_design_are_quiet(ranks, name):
 def test_checksums_see_an_element_that_fingerprints_pass_over(ranks):
     setup = "net = Net()\nnet.wide = nn.Parameter(torch.arange(4096.0), False)\nmodel = DDP(net)"
     setup += "\nnet.wide.requires_grad_()"
-    source = training(setup, after="if (rank, step) == (2, 1):\n    net.wide.data[1] = 0")
+    source = training(setup, after="if (rank, step) == (2, 1):\n    net.wide.data[1001] *= -1")
     assert tracediff.analyze(ranks(source).succeed().traces).status == "ok"
     first = tracediff.analyze(ranks(source, record={"checksum_every": 1}).succeed().traces).findings[0]
     assert (first.kind, first.culprit_ranks, first.step) == ("replica-drift", [2], 2)

@@ -90,7 +90,7 @@ def test_show_folds_steps_and_lists_the_syncs(ranks):
     job = ranks(example("early_stopping.py"))
     finding = job.report().findings[0]
     job.close()
-    assert "have them agree first" in finding.help
+    assert "Have them agree first" in finding.help
     assert finding.causes[0].line == job.line_of("if loss <")
     assert " x |" in cli("show", job.traces).stdout
     syncs = cli("show", job.traces, "--syncs").stdout

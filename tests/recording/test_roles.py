@@ -103,7 +103,7 @@ JOBS = {
         "rank 0 skipped a call of send",
         "if is_empty:",
         [0, 1, 2],
-        "make the transfer whichever way it goes",
+        "Make the transfer in both cases",
     ),
 }
 

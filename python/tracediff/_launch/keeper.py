@@ -1,4 +1,4 @@
-"""A process that completes the journal of a rank that was killed, from the memory that the rank shares with it.
+"""A process that completes the journal of a killed or stopped rank, from the memory that the rank shares with it.
 
 It is in a session of its own and is no child of `tracediff run`, so it outlives a signal to either. It ends once the
 ranks and `tracediff run` all have. The memory has no name, so nothing is left behind.
@@ -10,11 +10,13 @@ import resource
 import selectors
 import signal
 import socket
+import struct
 import sys
 
 from tracediff._core import BACKLOG_BYTES, write_backlog
 
 _PATIENCE_SECONDS = 5.0
+_LOOK_SECONDS = 0.5
 
 
 class Keeper:
@@ -57,7 +59,10 @@ def _serve(listener: socket.socket, supervisor: socket.socket) -> None:
         selector.register(each, selectors.EVENT_READ, [])
     is_asked = False
     while len(selector.get_map()) > 1:
-        ready = selector.select(0 if is_asked else None)
+        ready = selector.select(0 if is_asked else _LOOK_SECONDS)
+        for key in selector.get_map().values():
+            if key.data and not ready and _is_stopped(key.fileobj):
+                _write(key.data)
         if is_asked and not ready:
             is_asked = False
             with contextlib.suppress(OSError):
@@ -72,7 +77,9 @@ def _serve(listener: socket.socket, supervisor: socket.socket) -> None:
             else:
                 selector.unregister(connection)
                 connection.close()
-                _complete(files)
+                _write(files)
+                for file in files:
+                    os.close(file)
 
 
 def _receive(connection: socket.socket, files: list[int]) -> bool:
@@ -83,9 +90,17 @@ def _receive(connection: socket.socket, files: list[int]) -> bool:
     return False
 
 
-def _complete(files: list[int]) -> None:
+def _is_stopped(connection: object) -> bool:
+    """A signal or a debugger has stopped the rank, so none of its threads can write."""
+    assert isinstance(connection, socket.socket)
+    with contextlib.suppress(OSError):
+        pid, _, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        with open(f"/proc/{pid}/stat", "rb") as status:
+            return status.read().rpartition(b") ")[2][:1] in (b"T", b"t")
+    return False
+
+
+def _write(files: list[int]) -> None:
     with contextlib.suppress(OSError, ValueError):
         journal, memory = files
         write_backlog(journal, os.pread(memory, BACKLOG_BYTES, 0))
-    for file in files:
-        os.close(file)

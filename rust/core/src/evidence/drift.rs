@@ -4,7 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::AlignedJob;
 use super::replicas::{self, Check, Scope, Series};
-use crate::model::{Holders, Summary, When};
+use crate::model::{Holders, Summary, TensorRole, When};
 use crate::thresholds::{CHECKS_FOR_A_HABIT, LAST_BITS, ROUNDING_ERROR};
 
 /// Why copies count as replicas, strongest first.
@@ -191,6 +191,8 @@ fn proof(job: &AlignedJob, series: &Series, first_apart: usize, around: &Around)
     match series.scope {
         Scope::Declared(_) => Some(Proof::Declared),
         Scope::Added(_) => tensor.gradient.map(|_| Proof::BesideReplicas),
+        // Slices of one flat tensor get equal gradients by chance, and were never copies.
+        _ if tensor.role == TensorRole::Loose && first.is_apart() => None,
         _ if shows_one_gradient => Some(Proof::SameGradient),
         _ if first.is_apart() || first.round().number > 0 => None,
         _ if was_kept_equal => Some(Proof::KeptEqual),

@@ -54,7 +54,8 @@ impl Backlog {
     }
 }
 
-/// Completes the journal of a process that has ended, from the contents of its shared memory.
+/// Completes the journal of a process that has ended or is stopped, from its shared memory. One that
+/// goes on writes the same records again, in a frame that may be longer.
 pub fn write_backlog(journal: &File, shared: &[u8]) -> io::Result<()> {
     let word = |index: usize| {
         shared

@@ -214,7 +214,7 @@ impl<'a> Recorder<'a> {
                 let graph = EncodedGraph::new(
                     names.clone().collect(),
                     names.map(|name| (name, 1)).collect(),
-                    true,
+                    word.get("ddp").unwrap_or(true),
                 );
                 self.writer.backward(&site, &graph)
             }

@@ -35,7 +35,7 @@ const UPDATED: Remedy = Remedy {
          model = DDP(net)
          optimizer = sgd(model)
          for step in range(4):
-             model(x * rank).sum().backward()
+             model(x + rank).sum().backward()
              optimizer.step()
     ",
 };

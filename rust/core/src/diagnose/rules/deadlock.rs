@@ -98,8 +98,17 @@ pub fn check<'a>(
     .or_else(|| skipped.as_ref().map(|(blame, _)| blame.clone()))
     .or_else(|| by_vote(history, cycle))
     .or_else(|| by_departure(job, cycle, &departed))
-    .or_else(|| by_last_steps(history, sides))
-    .or_else(|| by_baseline(sides, |call| baseline::since_last_agreed(history, call)))
+    .or_else(|| {
+        let blame = by_last_steps(history, sides)
+            .or_else(|| by_baseline(sides, |call| baseline::since_last_agreed(history, call)))?;
+        let asks_anew = |(call, _): &(CallRef, Departure)| {
+            blame.rest.contains(call) && baseline::follows_anew(job, *call)
+        };
+        Some(Blame {
+            is_tie: blame.is_tie || departed.iter().any(asks_anew),
+            ..blame
+        })
+    })
     .unwrap_or_else(|| Blame::tie(sides[sides.len().min(2) - 1..].concat(), sides[0].clone()));
     let awaits_culprit = |call: &&CallRef| {
         let mut waits = cycle.waits.iter();

@@ -113,7 +113,7 @@ impl Describe for PartialHistory<'_> {
             Self::HooksAreMissing(hooks) => {
                 let summary = format!(
                     "the recorder could not hook {}, so the recording lacks what that shows",
-                    listed(hooks, 3)
+                    listed(hooks, 6)
                 );
                 Draft::note(summary, &HOOK_IS_MISSING)
             }

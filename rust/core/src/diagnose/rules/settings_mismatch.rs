@@ -207,7 +207,8 @@ mod tests {
         let job = |call: &str| {
             let round = |step, rate| {
                 format!(
-                    "backward {call} backward_end weights(step={step},holders=sharded,lr={rate}) step"
+                    "backward(ddp=false) {call} backward_end \
+                     weights(step={step},holders=sharded,lr={rate}) step"
                 )
             };
             Scenario::new(&[1, 1, 2].map(|rate| {

@@ -346,9 +346,12 @@ impl<'c, 'a> DataWalk<'c, 'a> {
     /// A `with` around a call can change what a library does in it, as `no_sync` does.
     fn behind_context(&mut self, pair: Pair) -> Trail {
         let (comparison, execution) = (self.comparison, self.comparison.executions[0]);
+        // A context in which the same line has run before, with no harm, explains nothing.
+        let before = execution.earlier_runs(pair[0]).next();
         let headers = execution
             .outward(pair[0])
-            .flat_map(|step| execution.enclosing_withs(step));
+            .flat_map(|step| execution.enclosing_withs(step))
+            .filter(|&header| before < Some(header));
         for header in headers
             .filter_map(|step| comparison.pair_of(0, step))
             .collect::<Vec<_>>()

@@ -117,6 +117,8 @@ pub struct Tail {
     path: PathBuf,
     lap: u64,
     offset: u64,
+    /// That of the last frame, which may be replaced by a longer one after its writer was stopped.
+    checksum: Vec<u8>,
     replay: Replay,
     pub bytes_read: u64,
 }
@@ -127,6 +129,7 @@ impl Tail {
             path,
             lap: 0,
             offset: 0,
+            checksum: Vec::new(),
             replay: Replay::new(Depth::Verdict),
             bytes_read: 0,
         }
@@ -145,12 +148,17 @@ impl Tail {
         let half = parse_header(&read_at(0, HEADER_LEN as u64)?)
             .map_err(io::Error::other)?
             .min(MAX_BYTES);
+        let known = self.checksum.len() as u64;
+        if read_at(self.offset - known, known)? != self.checksum {
+            self.lap = 0;
+        }
         for start in [HEADER_LEN as u64, HEADER_LEN as u64 + half] {
             let lap = lap_number(&read_at(start, LAP_LEN as u64)?);
             if lap > self.lap {
                 (self.lap, self.offset, self.replay) =
                     (lap, start + LAP_LEN as u64, Replay::new(Depth::Verdict));
                 self.replay.trace.limits.lacks_start = lap > 1;
+                self.checksum.clear();
             }
         }
         // After the first lap old bytes follow the new ones, so read only as far as frames keep
@@ -165,6 +173,9 @@ impl Tail {
                 self.replay.frame(payload)
             });
             self.offset += used as u64;
+            if let Some(checksum) = bytes[..used].last_chunk::<4>() {
+                self.checksum = checksum.into();
+            }
             if at_end || (bytes.len() as u64) < length || (used == 0 && length >= half) {
                 break;
             }

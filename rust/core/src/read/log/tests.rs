@@ -324,7 +324,10 @@ fn ncclras_shows_the_rank_that_launched_fewer_calls() {
     assert_verdict(log, "missing-collective", &[], &[3]);
     let behind = |log: &str| {
         let named = super::named_by_ncclras(log).into_iter();
-        named.filter(|(_, lags)| *lags).map(|((_, pid), _)| pid).collect::<Vec<_>>()
+        named
+            .filter(|(_, lags)| *lags)
+            .map(|((_, pid), _)| pid)
+            .collect::<Vec<_>>()
     };
     assert_eq!(behind(log), [42]);
     assert!(behind(&log.replace("6649", "6651")).is_empty());
