@@ -201,4 +201,4 @@ def test_checksums_see_an_element_that_fingerprints_pass_over(ranks):
     source = training(setup, after="if (rank, step) == (2, 1):\n    net.wide.data[1001] *= -1")
     assert tracediff.analyze(ranks(source).succeed().traces).status == "ok"
     first = tracediff.analyze(ranks(source, record={"checksum_every": 1}).succeed().traces).findings[0]
-    assert (first.kind, first.culprit_ranks, first.step) == ("replica-drift", [2], 2)
+    assert (first.kind, first.culprit_ranks, first.step) == ("replica-drift", [2], 1)

@@ -89,3 +89,9 @@ def test_a_recording_is_no_more_readable_than_its_source(run):
     files = [*job.traces.rglob("rank0*.tdj"), *job.traces.rglob("report.json"), job.folder / "report.html"]
     assert [stat.S_IMODE(path.stat().st_mode) for path in files] == [0o600] * 3
     assert tracediff.analyze(job.traces).status == "ok"
+
+
+def test_the_wording_of_a_failed_import_stays(ranks):
+    job = ranks(program("import flash_attention_that_is_absent"), 1)
+    job.wait()
+    assert "No module named 'flash_attention_that_is_absent'" in str(tracediff.analyze(job.traces))

@@ -32,7 +32,7 @@ class Data(torch.utils.data.Dataset):
     def __len__(self):
         return 24
     def __getitem__(self, index):
-        return {"x": torch.randn(8) + random.random() + numpy.random.rand()}
+        return {"x": torch.randn(8) + random.random() + numpy.random.rand() + rank}
 
 @counted
 class Shuffled:

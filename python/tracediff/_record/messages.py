@@ -15,6 +15,9 @@ def _author(error: BaseException) -> str:
     kind, places = type(error), errors.places_of(error)
     if errors.was_raised_by_statement(error):
         is_torch = torch_versions.writes_its_own_messages(places[0][0])
+        # The import system is built into the interpreter, so it has no file whose words could be read.
+        if places[0][0].co_filename.startswith("<frozen "):
+            return "native"
         return "python" if not is_torch else "torch" if issubclass(kind, RuntimeError) else "native"
     module = vars(type)["__module__"].__get__(kind).partition(".")[0]
     if module == "torch" or kind in (RuntimeError, NotImplementedError):

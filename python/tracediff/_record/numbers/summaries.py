@@ -134,11 +134,20 @@ def begin(
     for (_, dtype), parts in alike.items():
         values, samples = zip(*parts.values(), strict=True)
         floats = values if dtype.is_floating_point else [sample.float() for sample in samples]
-        sizes = torch.stack([*torch_versions.norms_of(floats, 2), *torch_versions.norms_of(floats, math.inf)]).float()
+        sizes = torch.stack([*_norms(floats), *torch_versions.norms_of(floats, math.inf)]).float()
         packed = [sizes, torch.cat(samples).float(), *(map(of_whole, values) if whole else ())]
         counts = {index: tensor.numel() for index, (tensor, _) in parts.items()}
         fetches.begin(torch.cat(packed), functools.partial(_unpack, counts, whole, found))
     fetches.after_all(lambda: then(found))
+
+
+def _norms(tensors: Sequence[Any]) -> Any:
+    """A CPU widens half precision by making a copy, so there a large tensor is taken in chunks."""
+    if not tensors[0].is_cpu or tensors[0].element_size() >= 4:
+        return torch_versions.norms_of(tensors, 2)
+    chunks = (tensor.reshape(-1).split(_CHUNK_ELEMENTS) for tensor in tensors)
+    parts = (torch_versions.norms_of(own, 2) for own in chunks)
+    return [own[0] if len(own) == 1 else torch.stack(own).norm() for own in parts]
 
 
 def _checked(tensor: Any) -> Any:

@@ -60,6 +60,17 @@ fn of_journal(job: &AlignedJob, trace: TraceId, log: &EventLog) -> Vec<Span> {
             return None;
         };
         let call = job.trace(trace).call(id);
+        let is_plain = call.signature().blocks_host()
+            && !call.site().is_by_wrapper()
+            && !job.is_asynchronous(call);
+        if let Some(waited) = first_wait(log, time, next).filter(|_| is_plain) {
+            return Some(Span {
+                call: CallRef::new(trace, id),
+                start: time.at,
+                end: time.at.saturating_add(waited),
+                kind: End::Seen,
+            });
+        }
         let mark = next.and_then(|next| log.mark_at(next.position as usize));
         let ends_backward = mark.is_some_and(|mark| mark.kind == MarkKind::BackwardEnd);
         let kind = match (call.site().is_by_wrapper(), next) {
@@ -76,6 +87,16 @@ fn of_journal(job: &AlignedJob, trace: TraceId, log: &EventLog) -> Vec<Span> {
         })
     };
     log.times.iter().zip(nexts).filter_map(span).collect()
+}
+
+/// The nanoseconds of the first wait between two events.
+fn first_wait(log: &EventLog, from: &EventTime, to: Option<&EventTime>) -> Option<i64> {
+    let index = log
+        .waits
+        .partition_point(|wait| wait.position <= from.position);
+    let wait = log.waits.get(index)?;
+    to.is_none_or(|to| wait.position <= to.position)
+        .then(|| 1000 * i64::from(wait.microseconds))
 }
 
 fn of_file(job: &AlignedJob, id: TraceId) -> Vec<Span> {
