@@ -93,5 +93,5 @@ def test_a_recording_is_no_more_readable_than_its_source(run):
 
 def test_the_wording_of_a_failed_import_stays(ranks):
     job = ranks(program("import flash_attention_that_is_absent"), 1)
-    job.wait()
+    job.join()
     assert "No module named 'flash_attention_that_is_absent'" in str(tracediff.analyze(job.traces))

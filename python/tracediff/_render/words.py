@@ -102,6 +102,8 @@ def scope(report: Verdict) -> str:
     facts = report._facts
     seen, world = facts["ranks_seen"], report.world_size
     count = plural(seen, "rank") if world in (None, seen) else f"{seen:,} of {world:,} ranks"
+    # A log names only the ranks that had something to say.
+    count += " seen" if facts["source"] == "log" and world in (None, seen) else ""
     attempt = f", attempt {report.attempt}" if report.attempt else ""
     source = f", from {_SOURCES[facts['source']]}" if facts["source"] else ""
     checked = f"; {facts['checked']}" if report.status == "ok" and facts["checked"] else ""

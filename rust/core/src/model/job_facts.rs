@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ending, Frame};
+use super::{Ending, Frame, Rank};
 
 #[derive(Clone, Debug, Default)]
 pub struct JobFacts {
@@ -14,8 +14,12 @@ pub struct JobFacts {
     pub omits_lines: bool,
     /// The line that speaks of a failure just before the launcher does, or the log ends.
     pub last_words: Option<String>,
-    /// The last exception, if the log does not show the job training after it.
+    /// The last exception before the job is seen to end, if it does not train after it.
     pub last_traceback: Option<Ending>,
+    /// What ranks raised once the job was over for another reason.
+    pub late_errors: Vec<(Rank, Ending)>,
+    /// The same log goes on with a start that shows no failure.
+    pub is_started_again: bool,
     pub network_errors: Vec<NetworkError>,
     pub cancelled: Option<Cancellation>,
     pub lost_hosts: Vec<String>,

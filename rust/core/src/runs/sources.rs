@@ -22,7 +22,17 @@ pub fn join(mut clusters: Vec<Cluster>, logs: Vec<Cluster>) -> Vec<Cluster> {
     let logs = logs
         .into_iter()
         .filter_map(|log| add_to_nearest(&mut kept, log, is_logged_in));
-    let (mut failed, uneventful): (Vec<_>, Vec<_>) = logs.partition(shows_a_failure);
+    let (mut failed, mut uneventful): (Vec<Cluster>, Vec<Cluster>) = Default::default();
+    for log in logs {
+        if shows_a_failure(&log) {
+            failed.push(log);
+            continue;
+        }
+        if let Some(last) = failed.last_mut() {
+            last.facts.is_started_again |= last.facts.files == log.facts.files;
+        }
+        uneventful.push(log);
+    }
     // Any text counts as a log, so one that tells nothing is a run only where there is no other.
     if kept.is_empty() && failed.is_empty() {
         failed.extend(

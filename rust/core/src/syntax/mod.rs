@@ -277,9 +277,20 @@ impl Syntax {
     }
 
     pub(crate) fn statement(&self, line: u32) -> Option<&Statement> {
+        self.statements.get(self.index_of(line))
+    }
+
+    /// It is past the last statement for a line that has none.
+    pub(crate) fn index_of(&self, line: u32) -> usize {
         let after = self.statements.partition_point(|known| known.line <= line);
-        let statement = &self.statements[after.checked_sub(1)?];
-        (line <= statement.last_line).then_some(statement)
+        let index = after.checked_sub(1);
+        index
+            .filter(|&index| line <= self.statements[index].last_line)
+            .unwrap_or(self.statements.len())
+    }
+
+    pub(crate) fn statement_at(&self, index: usize) -> Option<&Statement> {
+        self.statements.get(index)
     }
 
     /// Those that begin on some lines.

@@ -98,7 +98,9 @@ pub fn ending(job: &AlignedJob, of: impl InTrace) -> String {
 
 pub fn how_it_ended(ending: &Ending) -> String {
     match ending {
-        Ending::Raised { name, message, .. } if message.is_empty() => format!("raised {name}"),
+        Ending::Raised { name, message, .. } if reason(message).is_empty() => {
+            format!("raised {name}")
+        }
         Ending::Raised { name, message, .. } => format!("raised {name}: {}", reason(message)),
         Ending::Crashed { reason } => match signal_number(reason) {
             Some(signal) => format!("crashed ({reason}: {})", as_launchers_say(signal)),

@@ -240,8 +240,10 @@ fn never_finished(job: &AlignedJob, wait: &Wait) -> Draft {
     } else {
         "failed"
     };
-    let has_all_members =
-        !is_logged || (!group.inferred && (job.knows_world_size() || group.name != DEFAULT_GROUP));
+    let is_everyone = job.knows_world_size() && job.world_size == Some(wait.waiters.len() as u32);
+    let has_all_members = !is_logged
+        || is_everyone
+        || (!group.inferred && (job.knows_world_size() || group.name != DEFAULT_GROUP));
     let summary = if has_all_members {
         format!(
             "every member issued the same {}{step}, and it never finished",

@@ -16,7 +16,14 @@ pub const PAGE: Page = Page {
     title: "The ranks that left a record wait for ones that did not",
     meaning: "A missing file is a gap in the evidence, so those ranks are suspects and the \
         verdict is inconclusive. A timeout in a log is still an error.",
-    remedies: &[FIX, FROM_A_LOG, ONLY_A_PART, HIDDEN, ELSEWHERE],
+    remedies: &[
+        FIX,
+        FROM_A_LOG,
+        FAILED_LATER,
+        ONLY_A_PART,
+        HIDDEN,
+        ELSEWHERE,
+    ],
 };
 
 const FIX: Remedy = Remedy {
@@ -31,6 +38,13 @@ const FROM_A_LOG: Remedy = Remedy {
     help: "a silent rank may be the cause, or may have been stopped before it could print: read \
         its own output, and next time record with `tracediff run`, which also shows what an idle \
         rank is doing",
+    example: "",
+};
+
+const FAILED_LATER: Remedy = Remedy {
+    heading: "The awaited rank raised an error after the timeout",
+    help: "that rank was still at work when the others gave up: see why it took so long to get to \
+        the line of its error, which may also only follow from the timeout",
     example: "",
 };
 
@@ -143,6 +157,16 @@ fn for_silent(
             suspects: Vec::new(),
             ..draft(format!("{waiters}, and {} {how}", named(unseen)), &HIDDEN)
         };
+    }
+    let mut late_errors = job.facts.late_errors.iter();
+    if let Some((rank, error)) = late_errors.find(|(rank, _)| unseen.contains(rank)) {
+        let summary = format!("{waiters}, and {} did not", named(unseen));
+        let mut draft = draft(summary, &FAILED_LATER);
+        draft.details.push(format!(
+            "after that, rank {rank} {}",
+            sides::how_it_ended(error)
+        ));
+        return draft;
     }
     let verb = agreeing(unseen, "is", "are");
     draft(

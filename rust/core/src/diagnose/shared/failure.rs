@@ -3,6 +3,7 @@
 use crate::diagnose::Draft;
 use crate::diagnose::symptoms::failure::{FailedRanks, Failure};
 use crate::evidence::{AlignedJob, Outcome};
+use crate::model::{Ending, TraceId};
 use crate::report::Severity;
 use crate::wording::phrases::{in_step, ranks};
 use crate::wording::{Remedy, calls, sides};
@@ -55,6 +56,14 @@ impl FailedRanks<'_> {
             };
             Some(sides::side(job, &echoes, how))
         });
+        // A crash can follow from a peer's end, so it is no culprit, but it may also have come first.
+        let has_crashed = |trace: &TraceId| {
+            let ending = job.trace(*trace).ending.as_ref();
+            !failed.contains(trace)
+                && ending
+                    .is_some_and(|own| matches!(own, Ending::Crashed { .. }) && !own.is_abort())
+        };
+        let crashed: Vec<TraceId> = job.trace_ids().filter(has_crashed).collect();
         let is_expected = failed.iter().any(|&trace| job.was_caught_by_parent(trace));
         let draft = Draft {
             collective: waiters
@@ -63,6 +72,7 @@ impl FailedRanks<'_> {
             step,
             sides: sides::by_ending(job, failed)
                 .into_iter()
+                .chain(sides::by_ending(job, &crashed))
                 .chain(waiting)
                 .collect(),
             causes: self.causes,

@@ -12,12 +12,17 @@ impl Unranked {
         let subject = match (self.count, self.pid) {
             (1, Some(pid)) => format!("process {pid}"),
             (1, None) => "a process".into(),
-            (count, _) => format!("{count} processes"),
+            (count, _) => format!("at least {count} processes"),
         };
         let host = if self.count == 1 && !self.host.is_empty() {
             format!(" on {}", self.host)
         } else {
             String::new()
+        };
+        let (they, their) = if self.count == 1 {
+            ("it", "its rank")
+        } else {
+            ("they", "their ranks")
         };
         let call = waits_for_ranks(&self.stack).filter(|&op| op != Op::Other);
         let call = call.map_or(String::new(), |op| format!("in {}, ", op.name()));
@@ -35,19 +40,18 @@ impl Unranked {
         let others = others
             .take(2)
             .map(|other| format!("another {}", sides::how_it_ended(&other.ending)));
+        let ending = sides::how_it_ended(&self.ending);
         Draft {
             suspects: job.ranks(&failed),
             sides: sides::by_ending(job, &failed),
             causes: causes::of_stack(&self.stack),
-            details: [format!(
-                "{call}it {}{place}",
-                sides::how_it_ended(&self.ending)
-            )]
-            .into_iter()
-            .chain(others)
-            .collect(),
+            details: Some(format!("{call}{they} {ending}{place}"))
+                .filter(|_| ending != what || !place.is_empty())
+                .into_iter()
+                .chain(others)
+                .collect(),
             ..Draft::error(
-                format!("{subject}{host} {what}, and the log does not give its rank"),
+                format!("{subject}{host} {what}, and the log does not give {their}"),
                 remedy,
             )
         }

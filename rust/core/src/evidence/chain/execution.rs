@@ -29,6 +29,8 @@ pub struct Step {
     activation: ActivationId,
     /// The first line of its statement.
     pub line: u32,
+    /// That statement's index in its file, since every search looks it up.
+    statement: u32,
     /// The event that began it.
     pub position: usize,
     /// The first step that is no part of it.
@@ -99,7 +101,10 @@ impl Execution {
     }
 
     pub fn statement(&self, step: StepId) -> &Statement {
-        statement(&self.activation(step).syntax, self.steps[step].line)
+        let syntax = &self.activation(step).syntax;
+        syntax
+            .statement_at(self.steps[step].statement as usize)
+            .unwrap_or(&UNKNOWN)
     }
 
     pub fn place(&self, step: StepId) -> Line {
@@ -226,11 +231,12 @@ pub fn ids(range: Range<StepId>) -> impl DoubleEndedIterator<Item = StepId> {
     (range.start.index()..range.end.index()).map(StepId::new)
 }
 
+static UNKNOWN: LazyLock<Statement> = LazyLock::new(|| Statement {
+    kind: Kind::Unknown,
+    ..Statement::default()
+});
+
 fn statement(syntax: &Syntax, line: u32) -> &Statement {
-    static UNKNOWN: LazyLock<Statement> = LazyLock::new(|| Statement {
-        kind: Kind::Unknown,
-        ..Statement::default()
-    });
     syntax.statement(line).unwrap_or(&UNKNOWN)
 }
 
@@ -256,6 +262,7 @@ impl Builder {
         let root = Step {
             activation: ActivationId::new(0),
             line: OUTSIDE,
+            statement: 0,
             position: 0,
             end: ROOT,
             raised: None,
@@ -358,14 +365,7 @@ impl Builder {
             steps: first..first,
         };
         let activation = self.execution.activations.push(activation);
-        self.begin(Step {
-            activation,
-            line,
-            position,
-            end: first,
-            raised: None,
-            leaves_with: false,
-        });
+        self.begin(activation, line, position, false);
     }
 
     fn go_to(&mut self, position: usize, line: u32) {
@@ -382,17 +382,19 @@ impl Builder {
         let leaves_with = target.kind == Kind::With && target.body_holds(from);
         self.execution.steps[last].end = next;
         self.stack.pop();
-        self.begin(Step {
-            activation,
-            line,
-            position,
-            end: next,
-            raised: None,
-            leaves_with,
-        });
+        self.begin(activation, line, position, leaves_with);
     }
 
-    fn begin(&mut self, step: Step) {
+    fn begin(&mut self, activation: ActivationId, line: u32, position: usize, leaves_with: bool) {
+        let step = Step {
+            activation,
+            line,
+            statement: self.execution.activations[activation].syntax.index_of(line) as u32,
+            position,
+            end: self.execution.steps.next_idx(),
+            raised: None,
+            leaves_with,
+        };
         self.stack.push(self.execution.steps.push(step));
     }
 

@@ -7,10 +7,10 @@ use rustc_hash::FxHashMap;
 
 use super::Log;
 use super::clock::seconds_apart;
-use super::fact::{Fact, Reach, Traceback, What, Who, job_succeeded};
-use crate::model::Rank;
+use super::fact::{Exit, Fact, Reach, Traceback, What, Who, job_succeeded};
+use crate::model::{Rank, is_communication_error};
 use crate::read::names;
-use crate::thresholds::{LOGGED_END_SECONDS, LOGS_APART_SECONDS};
+use crate::thresholds::{LINES_OF_CLEARING_UP, LOGGED_END_SECONDS, LOGS_APART_SECONDS};
 
 /// Only the latest attempts are tried for a file, which keeps this linear.
 const MOST_ATTEMPTS_TRIED: usize = 16;
@@ -99,14 +99,48 @@ fn boundary(facts: &[Fact]) -> usize {
         .unwrap_or(1)
 }
 
+/// A rank that a launcher has declared dead, after another error, prints no more. `earlier` are the
+/// facts of its attempt, which begin at `start`.
+fn raises_after_its_exit(fact: &Fact, earlier: &[Fact], ends: &Ends, start: usize) -> bool {
+    let (What::Raised(own), Some(end)) = (&fact.what, end(fact)) else {
+        return false;
+    };
+    let kind = discriminant(&What::Exited(Exit::Vanished));
+    let is_other =
+        |fact: &Fact| matches!(&fact.what, What::Raised(other) if other.name != own.name);
+    let exit = ends
+        .get(&End { kind, ..end })
+        .filter(|_| fact.who.rank.is_some());
+    exit.and_then(|exit| earlier.get(..exit.checked_sub(start)?))
+        .is_some_and(|before| before.iter().any(is_other))
+}
+
+/// A job does not train on for long once an error has ended a rank. Its peers can only time out.
+fn follows_more_training(fact: &Fact, fatal: &Traceback) -> bool {
+    let What::Raised(own) = &fact.what else {
+        return false;
+    };
+    let between = fatal.lines_after.since(own.lines_after);
+    own.reach != Reach::Handled
+        && own.name != fatal.name
+        && !is_communication_error(&own.name, &own.message)
+        && between.progress > 0
+        && between.progress + between.others > LINES_OF_CLEARING_UP
+}
+
 /// Where each attempt of one file begins, and how many restarts led to it.
 fn starts(facts: &[Fact]) -> Vec<(usize, u32)> {
     let (mut starts, mut ends) = (vec![(0, 0)], Ends::default());
-    let mut has_ended = false;
+    let (mut has_ended, mut fatal) = (false, None);
     for (index, fact) in facts.iter().enumerate() {
         let (start, restarts) = starts[starts.len() - 1];
         let first = end(fact).map(|end| *ends.entry(end).or_insert(index));
         let next = match first {
+            _ if fatal.is_some_and(|fatal| follows_more_training(fact, fatal)) => Some((index, 0)),
+            _ if raises_after_its_exit(fact, &facts[start..index], &ends, start) => {
+                let after_launcher = facts[..index].iter().rposition(is_by_launcher);
+                after_launcher.map(|last| (last + 1, 0))
+            }
             _ if fact.what == What::Restarted && has_ended => Some((index + 1, restarts + 1)),
             _ if fact.what == What::LauncherRan && has_ended => Some((index, 0)),
             Some(first) if first >= start && contradict(&facts[first], fact) => {
@@ -121,7 +155,12 @@ fn starts(facts: &[Fact]) -> Vec<(usize, u32)> {
             ends = own
                 .filter_map(|index| Some((end(&facts[index])?, index)))
                 .collect();
-            has_ended = false;
+            (has_ended, fatal) = (false, None);
+        }
+        if let What::Raised(own) = &fact.what
+            && own.reach == Reach::Uncaught
+        {
+            fatal = Some(own);
         }
     }
     starts

@@ -161,9 +161,11 @@ fn raised(traceback: &Traceback) -> Ending {
     }
 }
 
-/// The last exception, unless the job is seen to train after it.
+/// The last exception before any word of the job's end, unless the job is seen to train after it.
 pub fn last_unexplained(facts: &[Fact]) -> Option<Ending> {
-    let last = facts.iter().rev().find_map(|fact| match &fact.what {
+    let is_the_end = |fact: &Fact| matches!(fact.what, What::Cancelled(_) | What::Exited(_));
+    let end = facts.iter().position(is_the_end).unwrap_or(facts.len());
+    let last = facts[..end].iter().rev().find_map(|fact| match &fact.what {
         What::Raised(traceback) => Some(traceback),
         _ => None,
     });
@@ -179,15 +181,20 @@ struct Nameless {
     fits: fn(Exit) -> bool,
 }
 
-/// Sets each trace's ending and last stack. Returns the endings that no rank can be found for.
-pub fn assign(facts: &[Fact], traces: &mut BTreeMap<Rank, Trace>) -> Vec<Unranked> {
+/// Sets each trace's ending and last stack. Returns the endings that no rank can be found for, and
+/// the errors that came too late to be a cause.
+pub fn assign(
+    facts: &[Fact],
+    traces: &mut BTreeMap<Rank, Trace>,
+) -> (Vec<Unranked>, Vec<(Rank, Ending)>) {
+    let mut late_errors = Vec::new();
     let context = Context::of(facts);
     let last_traceback = facts
         .iter()
         .rposition(|fact| matches!(fact.what, What::Raised(_)));
     let (mut nameless, mut first_error): (Vec<Nameless>, Option<Ending>) = (Vec::new(), None);
     for (index, fact) in facts.iter().enumerate() {
-        let ending = context.own_ending(fact, Some(index) == last_traceback);
+        let mut ending = context.own_ending(fact, Some(index) == last_traceback);
         let stack = match &fact.what {
             What::Stood(stack) | What::Crashed { stack, .. } => stack,
             What::Raised(traceback) if ending.is_some() => &traceback.stack,
@@ -210,7 +217,8 @@ pub fn assign(facts: &[Fact], traces: &mut BTreeMap<Rank, Trace>) -> Vec<Unranke
                 .clone()
                 .filter(|own| !is_echo && own.is_own_failure())
         });
-        let ending = ending.filter(|ending| !(is_echo && ending.is_own_failure()));
+        let late = ending.take_if(|ending| is_echo && ending.is_own_failure());
+        late_errors.extend(fact.who.rank.zip(late));
         if let Some(trace) = fact.who.rank.and_then(|rank| traces.get_mut(&rank)) {
             trace.ending = trace.ending.take().or(ending);
             if trace.snapshot.is_none() && !stack.is_empty() {
@@ -237,7 +245,7 @@ pub fn assign(facts: &[Fact], traces: &mut BTreeMap<Rank, Trace>) -> Vec<Unranke
     name_by_exits(facts, traces, &mut nameless);
     let mut left: Vec<Unranked> = nameless.into_iter().map(|other| other.process).collect();
     by_launchers(facts, &context, traces, &mut left);
-    left
+    (left, late_errors)
 }
 
 fn unranked(fact: &Fact, ending: Ending) -> Unranked {
@@ -261,7 +269,7 @@ fn fitting_exit(what: &What) -> fn(Exit) -> bool {
     }
 }
 
-/// Ranks that fail alike differ in the numbers of their messages.
+/// Ranks that fail alike differ in the numbers of their messages, and may print into each other's line.
 fn are_alike(a: &Ending, b: &Ending) -> bool {
     let words = |ending: &Ending| {
         let first_line = ending.message().lines().next().unwrap_or("");
@@ -269,7 +277,12 @@ fn are_alike(a: &Ending, b: &Ending) -> bool {
     };
     match (a, b) {
         (Ending::Raised { name, .. }, Ending::Raised { name: other, .. }) => {
-            name == other && words(a) == words(b)
+            let (a, b) = (words(a), words(b));
+            let is_torn = |long: &str, short: &str| {
+                let rest = long.strip_prefix(short).filter(|_| !short.is_empty());
+                rest.is_some_and(|rest| rest.starts_with(name) || rest.starts_with(short))
+            };
+            name == other && (a == b || is_torn(&a, &b) || is_torn(&b, &a))
         }
         _ => a == b,
     }

@@ -17,6 +17,8 @@ mod keywords;
 mod lines;
 mod messages;
 mod ncclras;
+#[cfg(test)]
+mod order_tests;
 mod output;
 mod prefixes;
 mod ranks;
@@ -99,7 +101,7 @@ fn into_job(mut attempt: Attempt) -> LoggedJob {
             describe(trace, fact, &attempt.files[fact.file]);
         }
     }
-    let unranked = endings::assign(facts, &mut traces);
+    let (unranked, late_errors) = endings::assign(facts, &mut traces);
     calls::assign(facts, &mut traces);
     let world_size = world_size(facts, &traces);
     for trace in traces.values_mut() {
@@ -108,6 +110,7 @@ fn into_job(mut attempt: Attempt) -> LoggedJob {
     let has = |wanted: fn(&What) -> bool| facts.iter().any(|fact| wanted(&fact.what));
     let mut job = JobFacts {
         unranked,
+        late_errors,
         naming,
         succeeded: fact::job_succeeded(facts),
         omits_lines: has(|what| matches!(what, What::LinesOmitted)),

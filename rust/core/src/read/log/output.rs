@@ -40,9 +40,9 @@ pub struct Counts {
 impl Counts {
     pub fn since(self, earlier: Self) -> Self {
         Self {
-            progress: self.progress - earlier.progress,
-            failures: self.failures - earlier.failures,
-            others: self.others - earlier.others,
+            progress: self.progress.saturating_sub(earlier.progress),
+            failures: self.failures.saturating_sub(earlier.failures),
+            others: self.others.saturating_sub(earlier.others),
         }
     }
 }

@@ -6,13 +6,13 @@ use std::fmt::Write;
 use crate::report::{Report, Status};
 use crate::testing::Scenario;
 
-fn report(log: &str) -> Report {
+pub(super) fn report(log: &str) -> Report {
     Scenario::of_log(log).report()
 }
 
 /// The kind, the culprits and the suspects of the first finding.
 #[track_caller]
-fn assert_verdict(log: &str, kind: &str, culprits: &[u32], suspects: &[u32]) -> Report {
+pub(super) fn assert_verdict(log: &str, kind: &str, culprits: &[u32], suspects: &[u32]) -> Report {
     let report = report(log);
     let first = &report.findings[0];
     let found = (
@@ -24,7 +24,7 @@ fn assert_verdict(log: &str, kind: &str, culprits: &[u32], suspects: &[u32]) -> 
     report
 }
 
-fn traceback(prefix: &str, error: &str) -> String {
+pub(super) fn traceback(prefix: &str, error: &str) -> String {
     let lines = [
         "Traceback (most recent call last):",
         "  File \"/srv/train.py\", line 40, in <module>",
@@ -37,7 +37,7 @@ fn traceback(prefix: &str, error: &str) -> String {
 }
 
 /// torchrun's summary, from each rank's exit code.
-fn summary(codes: &[(u32, i32)]) -> String {
+pub(super) fn summary(codes: &[(u32, i32)]) -> String {
     let mut text = String::new();
     for (rank, code) in codes {
         let pid = 900 + rank;
@@ -62,7 +62,7 @@ fn timeout(rank: u32, group: &str, group_rank: u32, op: &str) -> String {
     )
 }
 
-fn timeouts(ranks: &[u32]) -> String {
+pub(super) fn timeouts(ranks: &[u32]) -> String {
     ranks
         .iter()
         .map(|&rank| timeout(rank, "0", rank, ALL_REDUCE))

@@ -4,6 +4,7 @@
 //! reads something that is each rank's own. Both must be shown. `parameters` finds the decisions that
 //! keep a parameter in the loss, and `sources` knows where local values come from.
 
+mod callees;
 mod origins;
 mod parameters;
 mod sources;

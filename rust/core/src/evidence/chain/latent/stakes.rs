@@ -1,30 +1,18 @@
 //! Whether the ways of a decision communicate differently, the way that was not taken included.
 
+use std::cell::RefCell;
 use std::ops::RangeInclusive;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::callees::{Function, functions_in, is_collective};
 use super::origins::Origins;
 use super::{Rank, parameters};
 use crate::evidence::chain::execution::StepId;
 use crate::model::{CallRef, CallView, Line, Op, Role, Site, Text};
-use crate::syntax::{InLine, Invocation, Jump, Kind, Statement, Syntax};
+use crate::syntax::{InLine, Invocation, Jump, Kind, ScopeId, Statement, Syntax};
 
 const MOST_CALL_DEPTH: usize = 4;
-/// A call of one of these names is a collective, whatever it is called on.
-const COLLECTIVES: &str = "all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single barrier \
-    broadcast_object_list full_tensor gather_for_metrics gather_object monitored_barrier reduce_scatter reduce_scatter_tensor \
-    wait_for_everyone";
-/// These are also the names of ops on one rank's tensors.
-const AMBIGUOUS: [&str; 4] = ["broadcast", "gather", "reduce", "scatter"];
-const COMMUNICATORS: [&str; 6] = [
-    "accelerator",
-    "dist",
-    "distributed",
-    "fabric",
-    "strategy",
-    "comm",
-];
 /// These gather the weights of a sharded model.
 const OF_SHARDED_MODELS: [&str; 4] = [
     "get_model_state_dict",
@@ -101,21 +89,6 @@ impl Stake {
     }
 }
 
-pub(super) fn is_collective(call: &Invocation) -> bool {
-    let owner = call
-        .receiver
-        .as_ref()
-        .map(ToString::to_string)
-        .unwrap_or_default();
-    let is_communicator = COMMUNICATORS
-        .iter()
-        .any(|name| owner.rsplit('.').next() == Some(name));
-    COLLECTIVES
-        .split_whitespace()
-        .any(|name| name == call.function)
-        || (is_communicator && AMBIGUOUS.contains(&&*call.function))
-}
-
 /// DDP broadcasts in the first forward pass after a reduction, however many passes follow.
 fn is_once_a_step(call: CallView) -> bool {
     call.op() == Op::Broadcast && call.site().is_within(Role::DdpForward)
@@ -146,7 +119,9 @@ pub(super) struct Stakes<'a> {
     /// Each line that made a collective, itself or through what it called.
     seen: FxHashMap<Line, CallRef>,
     executed: FxHashSet<Line>,
-    files: Vec<Text>,
+    functions: FxHashMap<String, Vec<Function>>,
+    /// The answer for each function and depth that has been asked about.
+    communicating: RefCell<FxHashMap<(Text, ScopeId, usize), bool>>,
     is_sharded: bool,
     backward_communicates: bool,
 }
@@ -175,7 +150,11 @@ impl<'a> Stakes<'a> {
         Self {
             rank,
             seen,
-            files: crate::model::sorted(executed.iter().map(|line| line.file.clone())),
+            functions: functions_in(
+                job,
+                &crate::model::sorted(executed.iter().map(|line| line.file.clone())),
+            ),
+            communicating: RefCell::default(),
             executed,
             is_sharded: sites
                 .iter()
@@ -226,32 +205,32 @@ impl<'a> Stakes<'a> {
 
     /// For a function of the user's that is the only one of its name.
     fn function_communicates(&self, call: &Invocation, depth: usize) -> bool {
-        let named = self.files.iter().flat_map(|file| {
-            let syntax = self.rank.job.syntax(file);
-            let scopes = syntax
-                .scopes
-                .iter_enumerated()
-                .filter(|(_, scope)| scope.name == call.function && !scope.is_class);
-            // `torch.save` is not the user's `save`.
-            let fits = |method: bool| {
-                call.receiver
-                    .as_ref()
-                    .is_none_or(|own| (method || *file != self.files[0]) && own.name != "torch")
-            };
-            scopes
-                .filter(|(_, scope)| fits(scope.parent.is_some()))
-                .map(|(id, _)| (file, id))
-                .collect::<Vec<_>>()
-        });
-        let [(file, scope)] = named.collect::<Vec<_>>()[..] else {
+        // `torch.save` is not the user's `save`.
+        let fits = |function: &&Function| {
+            let receiver = call.receiver.as_ref();
+            receiver.is_none_or(|own| function.can_have_receiver && own.name != "torch")
+        };
+        let mut named = self
+            .functions
+            .get(&call.function)
+            .into_iter()
+            .flatten()
+            .filter(fits);
+        let (Some(Function { file, scope, .. }), None) = (named.next(), named.next()) else {
             return false;
         };
+        let key = (file.clone(), *scope, depth);
+        if let Some(&known) = self.communicating.borrow().get(&key) {
+            return known;
+        }
         let syntax = self.rank.job.syntax(file);
         let mut body = syntax
             .statements_in(1..=u32::MAX)
             .iter()
-            .filter(|own| own.scope == Some(scope));
-        body.any(|own| self.communication(file, own, depth + 1).is_some())
+            .filter(|own| own.scope == Some(*scope));
+        let answer = body.any(|own| self.communication(file, own, depth + 1).is_some());
+        self.communicating.borrow_mut().insert(key, answer);
+        answer
     }
 
     fn first_in(&self, step: StepId, lines: RangeInclusive<u32>) -> Option<Communication> {

@@ -339,9 +339,15 @@ pub const ROWS: &[Row] = rows! {
     "across cluster", r"\[repeated [0-9]+x across cluster\]",
         "(RayTrainWorker pid=4242) Setting up process group [repeated 7x across cluster]",
         |_| of_job(What::LinesOmitted);
-    "Worker PID", r"Worker IP address: (\S+) Worker port: [0-9]+ Worker PID: ([0-9]+) Worker exit type: SYSTEM_ERROR",
+    "Worker PID", r"Worker IP address: (\S+) Worker port: [0-9]+ Worker PID: ([0-9]+) Worker exit type: SYSTEM_ERROR(.*Traceback \(most)?",
         "Worker IP address: 10.0.0.2 Worker port: 10015 Worker PID: 4242 Worker exit type: SYSTEM_ERROR",
-        |found| of(Who::pid(found.number(2)?).on(found.text(1)), What::Exited(Exit::Vanished));
+        |found| {
+            let who = Who::pid(found.number(2)?).on(found.text(1));
+            match found.text(3) {
+                "" => of(who, What::Exited(Exit::Vanished)),
+                _ => Some(Message::Subject(vec![who])),
+            }
+        };
     "Memory on the node", r"Memory on the node \(IP: ([0-9.]+),.*? pid=([0-9]+), memory used",
         "Memory on the node (IP: 10.0.0.2, ID: 4c) where the task (actor ID: 1f, pid=4242, memory used=23.49GB) was running",
         |found| of(Who::pid(found.number(2)?).on(found.text(1)), What::Exited(Exit::OutOfMemory));

@@ -9,8 +9,9 @@ mod variables;
 use rustc_hash::FxHashSet;
 
 use super::Rank;
+use super::callees::is_collective;
 use super::sources;
-use super::stakes::{Stake, is_collective, within};
+use super::stakes::{Stake, within};
 use crate::evidence::chain::execution::StepId;
 use crate::model::{Line, Op, Role, Site, TraceId, Value};
 use crate::syntax::{Flow, Kind, Path, Statement, Write};
@@ -60,6 +61,8 @@ pub(super) struct Origins<'a> {
     rank: Rank<'a>,
     ranks: &'a [Rank<'a>],
     followed: FxHashSet<(StepId, Path, Aspect)>,
+    /// The steps that may set the handler of a signal.
+    signal_calls: Vec<StepId>,
     scanned: usize,
     depth: usize,
 }
@@ -95,6 +98,14 @@ impl<'a> Origins<'a> {
             rank,
             ranks,
             followed: FxHashSet::default(),
+            signal_calls: rank
+                .steps()
+                .filter(|&step| {
+                    rank.execution
+                        .statement(step)
+                        .calls(|name| name == "signal")
+                })
+                .collect(),
             scanned: 0,
             depth: 0,
         }

@@ -30,7 +30,7 @@ impl Origins<'_> {
                 &execution.activation(step).syntax,
             );
             if !(statement.kind == Kind::Branch || statement.is_try)
-                || !seen.insert(execution.place(step))
+                || !seen.insert(std::ptr::from_ref(statement))
             {
                 continue;
             }
@@ -376,7 +376,12 @@ impl Origins<'_> {
                 || (matches!(path.fields.last(), Some(Field::Attribute(_)))
                     && own.fields.last() == path.fields.last())
         };
-        let step = ids(ROOT + 1..reader).find(|&step| {
+        let mut earlier = self
+            .signal_calls
+            .iter()
+            .copied()
+            .take_while(|&step| step < reader);
+        let step = earlier.find(|&step| {
             let (statement, syntax) = (
                 execution.statement(step),
                 &execution.activation(step).syntax,
