@@ -118,3 +118,45 @@ def test_a_file_that_is_cut_anywhere_is_never_a_difference(tmp_path):
     for length in range(len(whole) // 2, len(whole), 997):
         path.write_bytes(whole[:length])
         assert not tracediff.diff(TRACES / "one-rank", path.parent).differ
+
+
+PIPELINE = """
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+torch.manual_seed(0)
+net = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 32), nn.LayerNorm(32))
+net.add_module("head", nn.Linear(32, 4))
+head, batches, trials = net.head, torch.randn(2, 16, 8), ["for shapes"] * (world - 1)
+for name in {0: ["2", "3", "head"], 1: ["0", "1"]}[rank] * (world - 1):
+    net.add_module(name, nn.Identity())
+net.forward = lambda hidden: nn.Sequential.forward(list(net)[:4], hidden)
+
+def loss_of(hidden, target):
+    # As a chunked loss does, it runs a backward pass of its own.
+    cut = hidden.detach().requires_grad_()
+    (loss := (head(cut) - target).square().mean()).backward()
+    if trials:
+        trials.pop(), head.zero_grad()
+    return (hidden * cut.grad).sum()
+
+optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+if world > 1:
+    schedule = ScheduleGPipe(PipelineStage(net, rank, 2, "cpu"), 2, loss_of, scale_grads=False)
+for batch in batches:
+    optimizer.zero_grad()
+    if world == 1:
+        for part in batch.chunk(2):
+            loss_of(net(part), part[:, :4]).backward()
+    else:
+        schedule.step(*[batch] * (rank == 0), target=batch[:, :4])
+    torch.nn.utils.clip_grad_norm_(net.parameters(), 0.01)
+    optimizer.step()
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="finding shapes may not run the loss")
+def test_a_pipeline_that_clips_each_stage_alone_differs_at_clipping(ranks):
+    one, two = (ranks(program(PIPELINE), world, {"numbers": True}) for world in (1, 2))
+    comparison = tracediff.diff(one.succeed().traces, two.succeed().traces)
+    first = comparison.first_difference
+    assert (first.step, first.stage) == (0, "clipping"), str(comparison)
+    assert not comparison.numbers.filter(stage="forward", step=0)["differs"].any()

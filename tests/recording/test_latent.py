@@ -61,3 +61,35 @@ def test_only_the_option_fails_the_check_and_annotates_the_line():
     assert command("check", "--strict", TRACES / "lucky-stop").returncode == 0
     done = command("check", "--latent", TRACES / "lucky-stop", environment={"GITHUB_ACTIONS": "true"})
     assert done.returncode == 1 and "::error file=lucky_stop.py,line=17" in done.stdout
+
+
+@pytest.mark.parametrize(("table", "notes"), [("torch.full((world, 4), 3)", 1), ("[[3] * 4] * world", 0)])
+def test_the_ranks_own_row_of_an_array_is_data_and_that_of_a_list_is_a_role(ranks, table, notes):
+    body = f"""
+    counts = {table}
+    for count in counts[rank]:
+        for part in torch.randn(count, 2).split(2):
+            dist.all_reduce(x)
+    """
+    assert len(noted_lines(ranks(program(body)))) == notes
+
+
+@pytest.mark.parametrize(("other", "notes"), [("first", 1), ("(first + 0 * second)", 0)])
+def test_a_backward_pass_in_each_way_must_reach_the_same_modules(ranks, other, notes):
+    body = f"""
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.text, self.image = nn.Linear(2, 2), nn.Linear(2, 2)
+        def forward(self, batch):
+            return self.text(batch).sum(), self.image(batch).sum()
+    torch.manual_seed(rank)
+    model = DDP(Two())
+    for step in range(4):
+        first, second = model(torch.ones(2))
+        if torch.rand(()) < 2:
+            (first + second).backward()
+        else:
+            {other}.backward()
+    """
+    assert len(noted_lines(ranks(program(body)))) == notes

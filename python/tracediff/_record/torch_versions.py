@@ -73,6 +73,8 @@ DTENSOR_FROM_LOCAL = Target(_DTENSOR, "_FromTorchTensor.forward")
 MODULE_CALL = Target("torch.nn.modules.module", "Module.__call__")
 OPTIMIZER_STATE = Target("torch.optim.optimizer", "Optimizer.state_dict")
 AUTOCAST_ENTER = Target("torch.amp.autocast_mode", "autocast.__enter__")
+#: It runs the loss once more, to find the shapes of gradients.
+PIPELINE_SHAPES = Target("torch.distributed.pipelining.stage", "PipelineStage._prepare_backward_infra", False)
 _CLIP = "torch.nn.utils.clip_grad"
 #: The first is behind `clip_grad_norm_` and `clip_grads_with_norm_` alike, where there is such a function.
 CLIPPING = (

@@ -15,6 +15,7 @@ def _install(patches: Patches) -> None:
         wrapping.wrap_public(patches, target, lambda *_: lifecycle.with_session(_before_clipping))
     wrapping.wrap(patches, torch_versions.OPTIMIZER_STATE, lambda *_: lifecycle.with_session(_state_saved))
     wrapping.wrap(patches, torch_versions.AUTOCAST_ENTER, lambda args, _: _note_autocast(args[0]))
+    wrapping.wrap(patches, torch_versions.PIPELINE_SHAPES, _begin_trial, _end_trial)
     patches.on_removal(recorder.autocast_types.clear)
 
 
@@ -30,6 +31,17 @@ def _enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
 
 def _leave(session: Session, entered: tuple[Any], result: object, error: BaseException | None) -> None:
     session.state(StepRecorder).leave(entered[0], result)
+
+
+def _begin_trial(args: object, kwargs: object) -> object:
+    session = lifecycle.for_training()
+    if session is not None:
+        session.state(StepRecorder).is_in_trial = True
+    return session
+
+
+def _end_trial(session: Session, token: object, result: object, error: BaseException | None) -> None:
+    session.state(StepRecorder).is_in_trial = False
 
 
 def _before_clipping(session: Session) -> None:
@@ -52,7 +64,8 @@ PROBE = Probe(
     start=_start,
     needs_numbers=True,
     changes="Only with `--numbers`. Wraps the call of every module, torch's functions that clip gradients, "
-    "`Optimizer.state_dict` and the entry into `autocast`. It puts a hook on the node of a model's output.",
+    "`Optimizer.state_dict`, the entry into `autocast` and a pipeline stage's search for shapes. It puts a hook on "
+    "the node of a model's output.",
     noticeable="A traceback has one more frame for each module. In a summarised step, ops of its own run for each "
     "module and parameter.",
 )

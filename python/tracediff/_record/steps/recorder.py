@@ -23,6 +23,8 @@ class StepRecorder:
     """A step has backward passes, and then one step of each optimizer. Whatever comes next begins another."""
 
     def __init__(self) -> None:
+        #: A pipeline is running the loss only to find shapes.
+        self.is_in_trial = False
         self._number = 0
         self._step: Step | None = None
         self._has_begun = self._is_in_backward = False
@@ -73,13 +75,15 @@ class StepRecorder:
         if threading.get_ident() != session.thread or torch_versions.is_in_backward():
             return None
         if not self._calls:
-            if not torch.is_grad_enabled() or (step := self._current(session)) is None:
+            if self.is_in_trial or not torch.is_grad_enabled() or (step := self._current(session)) is None:
                 return None
             with unseen():
                 self._forward = Forward(lambda: self._is_in_backward)
                 step.passes.append(self._forward)
         call, step = None, self._step
-        if step is not None and self._forward is not None and not graphs.open_captures:
+        # A stage of a pipeline may have one in the place of each layer that another stage holds.
+        is_placeholder = type(module) is torch.nn.Identity
+        if step is not None and self._forward is not None and not graphs.open_captures and not is_placeholder:
             with unseen():
                 if step.names.of(module) is None and (not self._calls or torch_versions.parameters_of(module)):
                     models.note_module(module)
@@ -102,6 +106,8 @@ class StepRecorder:
                     self._forward.finish(result)
 
     def before_backward(self, session: Session, roots: Any) -> None:
+        if self.is_in_trial:
+            return
         if (step := self._current(session)) is not None:
             with unseen():
                 step.loss(session, roots)
@@ -110,7 +116,7 @@ class StepRecorder:
     def after_backward(self, session: Session) -> None:
         self._is_in_backward = False
         # Only the last pass of a step matters, and the step before shows which that is.
-        if self._step is not None and self._passes >= self._usual_passes and not graphs.open_captures:
+        if self._step is not None and self._passes >= max(self._usual_passes, 1) and not graphs.open_captures:
             with unseen():
                 self._step.gradients(session, is_at_clipping=False)
 

@@ -110,7 +110,14 @@ fn first_in<'a>(pair: &'a StepPair, keys: &'a Keys, is_first: bool) -> Option<Fo
     };
     let rows = |stage| differing(pair.of_stage(keys, stage));
     let backward = of_backward(pair, keys);
-    let matters = |found: &Found| backward.is_some() || is_borne_out(pair, keys, found.rows[0]);
+    // What leaves the gradients as they are cannot be why they differ once they are clipped.
+    let begins_at_clipping = backward
+        .as_ref()
+        .is_some_and(|own| own.stage == Stage::Clipping)
+        && gradients_are_comparable(pair, keys);
+    let matters = |found: &Found| {
+        !begins_at_clipping && (backward.is_some() || is_borne_out(pair, keys, found.rows[0]))
+    };
     let mut weights = rows(Stage::Weights);
     // A buffer that counts or averages batches follows the layout.
     weights.retain(|row| {
@@ -123,7 +130,7 @@ fn first_in<'a>(pair: &'a StepPair, keys: &'a Keys, is_first: bool) -> Option<Fo
         ..found
     };
     let loss = || {
-        let loss = found(Stage::Loss, rows(Stage::Loss))?;
+        let loss = found(Stage::Loss, rows(Stage::Loss)).filter(|_| !begins_at_clipping)?;
         let (own, ratio) = (loss.rows[0], backward.as_ref()?.ratio);
         // Any two losses have a ratio. A whole one is a scale that something undoes later.
         let factor = own.ratio.0.abs().max(1.0 / own.ratio.0.abs());

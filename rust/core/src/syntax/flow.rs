@@ -38,6 +38,8 @@ const COUNTED: [&str; 6] = [
 ];
 /// That of theirs follows from the values that they are called on.
 const SELECTING: [&str; 4] = ["argwhere", "masked_select", "nonzero", "unique"];
+/// The first thing that they are given is the length of their result.
+const FACTORIES: [&str; 2] = ["rand", "randn"];
 /// Their result is as long as what they are given.
 const SAME_LENGTH: &str = "DataLoader Subset TensorDataset as_tensor cat clone contiguous cpu cuda detach enumerate flatten float \
     from_numpy items iter keys list long reversed sorted split stack tensor to tolist tqdm tuple values zip";
@@ -54,6 +56,8 @@ pub(crate) struct Flow {
     pub lengths: Vec<Path>,
     /// They index it, so its length depends on their values if they are masks.
     pub indices: Vec<Path>,
+    /// Each variable that it indexes, with a variable that is one of the indices.
+    pub lookups: Vec<(Path, Path)>,
     /// It tests whether they are `None`.
     pub optional: Vec<Path>,
     pub strided: Option<Box<Strided>>,
@@ -219,6 +223,17 @@ impl Expressions<'_> {
                 if let Some(path) = self.path(node) {
                     return flow.values.push(path);
                 }
+                if let (Some(table), "subscript") = (
+                    field(node, "value").and_then(|own| self.path(own)),
+                    node.kind(),
+                ) {
+                    let indices = children(node)
+                        .into_iter()
+                        .skip(1)
+                        .filter_map(|own| self.path(own));
+                    flow.lookups
+                        .extend(indices.map(|index| (table.clone(), index)));
+                }
                 flow.has_and |= operators().contains(&"and");
                 flow.divides |= operators().iter().any(|own| ["%", "//"].contains(own));
                 children(node)
@@ -286,6 +301,13 @@ impl Expressions<'_> {
                     counting.inspect(|&counting| self.add_value(counting, &mut inner, depth + 1));
                     flow.lengths.extend(inner.measured);
                     return flow.counts.extend(inner.values);
+                } else if FACTORIES.contains(&&*name) {
+                    let first = arguments
+                        .named_child(0)
+                        .map(|size| self.value_of(size, depth))
+                        .unwrap_or_default();
+                    flow.lengths.extend(first.measured);
+                    return flow.counts.extend(first.values);
                 } else if SELECTING.contains(&&*name) {
                     return flow.counts.extend(self.values_of(node, depth));
                 } else if !SAME_LENGTH.split_whitespace().any(|known| known == name) {

@@ -197,7 +197,14 @@ impl Describe for BufferDrift<'_> {
             causes,
             ..Draft::new(
                 self.severity,
-                format!("the buffer {names} differs between the ranks {when}"),
+                format!(
+                    "{} between the ranks {when}",
+                    if self.names.len() == 1 {
+                        format!("the buffer {names} differs")
+                    } else {
+                        format!("the buffers {names} differ")
+                    }
+                ),
                 remedy,
             )
             .blaming(job, &blame)

@@ -96,6 +96,7 @@ fn source(source: &Source) -> String {
             return format!("`{name}`, which was seen to differ between the ranks");
         }
         Source::Batch => "the rank's own batch",
+        Source::Row => "the rank's own part of an array",
         Source::Loss => "the rank's own loss",
         Source::Random | Source::Rank => "random numbers that each rank draws for itself",
         Source::Clock => "the rank's own clock",

@@ -169,7 +169,11 @@ pub fn check(job: &AlignedJob) -> Option<ReplicaDrift<'_>> {
         _ => drift.check.versions(),
     };
     let mut blame = Blame::by_majority(Some(&sides).filter(|sides| sides.len() > 1)?);
-    let mut causes = causes(job, &blame, seen_at, since, what);
+    // Stages take different paths by design, so no decision between them is a cause.
+    let mut causes = match drift.proof {
+        Proof::Tied => causes::of_step(job, blame.odd[0], seen_at.round().taken_at),
+        _ => causes(job, &blame, seen_at, since, what),
+    };
     let severity = match drift.proof {
         Proof::BesideShards | Proof::Tied => Severity::Warning,
         Proof::BesideReplicas | Proof::None => Severity::Note,

@@ -215,7 +215,18 @@ pub fn left_out<'a>(
     } else {
         (skipped.unwrap_or(rest), body)
     };
-    within(&activation.syntax, statement, taken.clone()).find(|own| !own.writes.is_empty())?;
+    let at = execution.place(backward);
+    let holds_backward = at.file == activation.file && taken.contains(&at.line);
+    if holds_backward {
+        // The other way must only start backward from other values that are already there.
+        let mut callees =
+            within(&activation.syntax, statement, other.clone()).flat_map(|own| &own.flow.callees);
+        callees
+            .all(|callee| callee.ends_with("backward"))
+            .then_some(())?;
+    } else {
+        within(&activation.syntax, statement, taken.clone()).find(|own| !own.writes.is_empty())?;
+    }
     let names = log.graphs[graph]
         .parameters
         .iter()
@@ -242,6 +253,7 @@ pub fn left_out<'a>(
             .filter(is_forward)
             .last();
         match by_library.filter(|&first| execution.invocation(first).is_none()) {
+            _ if is_left_out(&at) => {}
             Some(first) => search.result(first, |flow| Some(flow)),
             None => search.flow(backward, root),
         }

@@ -67,6 +67,14 @@ pub fn makes_generator(callee: &str) -> bool {
     ["Random", "RandomState", "default_rng"].contains(&callee.rsplit('.').next().unwrap_or(callee))
 }
 
+pub fn makes_array(callee: &str) -> bool {
+    let parts: Vec<&str> = callee.split('.').collect();
+    matches!(
+        parts[..],
+        ["torch" | "np" | "numpy", _] | ["np" | "numpy", "random", _]
+    )
+}
+
 pub fn names_the_rank(name: &str) -> bool {
     let last = name.rsplit('.').next().unwrap_or(name).to_ascii_lowercase();
     [

@@ -365,7 +365,13 @@ impl<'a> Stakes<'a> {
         }
         match own {
             [Some(only), None] | [None, Some(only)] => Some(Stake::Guards(only)),
-            [None, None] if self.backward_communicates && origins.of_decision(step).is_some() => {
+            _ if self.backward_communicates
+                && own
+                    .iter()
+                    .flatten()
+                    .all(|own| self.starts_backward(&own.at))
+                && origins.of_decision(step).is_some() =>
+            {
                 let skipped = jumps[0]
                     .filter(|own| own.0.is_some())
                     .map(|(jump, _)| self.skipped_lines(step, jump));
@@ -381,6 +387,13 @@ impl<'a> Stakes<'a> {
             }
             _ => None,
         }
+    }
+
+    fn starts_backward(&self, at: &Line) -> bool {
+        let syntax = self.rank.job.syntax(&at.file);
+        syntax
+            .statement(at.line)
+            .is_some_and(|own| own.calls(|name| name == "backward"))
     }
 
     fn at_call(&self, call: CallRef) -> Option<Communication> {

@@ -3,7 +3,11 @@
 use super::{Aspect, Origin, Origins, Source};
 use crate::evidence::chain::execution::StepId;
 use crate::evidence::chain::latent::sources;
+use crate::evidence::chain::variables::Start;
 use crate::syntax::{Flow, InLine, Kind, Path, Statement, Strided};
+
+/// How many names an array is followed through.
+const MOST_VIEWS: usize = 2;
 
 fn is_constructor(callee: &str) -> bool {
     let name = callee.rsplit('.').next().unwrap_or(callee);
@@ -76,6 +80,11 @@ impl Origins<'_> {
         if is_over_batches {
             return Some(self.here(step, Source::Batch));
         }
+        if flow.lookups.iter().any(|(table, index)| {
+            sources::names_the_rank(&index.to_string()) && self.is_array(step, table, MOST_VIEWS)
+        }) {
+            return Some(self.here(step, Source::Row));
+        }
         let read = [
             (&flow.values, Aspect::Value),
             (&flow.measured, Aspect::Length),
@@ -91,6 +100,24 @@ impl Origins<'_> {
                     .into_iter()
                     .find_map(|first| self.of_result(first, None, Aspect::Value))
             })
+    }
+
+    /// A list by rank is mostly a table of roles, and an array is data.
+    fn is_array(&self, reader: StepId, path: &Path, depth: usize) -> bool {
+        let execution = self.rank.execution;
+        let writes = execution.writes(reader, path);
+        let (Start::Replaced, Some(&(write, _))) = (writes.start, writes.steps.last()) else {
+            return false;
+        };
+        let flow = &execution.statement(write).flow;
+        flow.callees
+            .iter()
+            .any(|callee| sources::makes_array(callee))
+            || (depth > 0
+                && flow
+                    .values
+                    .first()
+                    .is_some_and(|own| self.is_array(write, own, depth - 1)))
     }
 
     fn of_selection(&mut self, step: StepId, flow: &Flow) -> Option<Origin> {

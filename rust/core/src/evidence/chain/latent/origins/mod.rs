@@ -33,6 +33,8 @@ pub enum Source {
     Exception,
     /// Every so many items of some data, from the rank's own number on.
     Shard,
+    /// The rank's own row of an array.
+    Row,
     /// The rank's number itself, which only says whether a seed is the rank's own.
     Rank,
 }
@@ -178,7 +180,7 @@ impl<'a> Origins<'a> {
         match origin.source {
             // A file that is looked for once, as a checkpoint is, is mostly there for all or for none.
             Source::File => steps.len() > 1 || self.writes_the_file(steps[0], stake),
-            Source::Exception => steps.len() > 1,
+            Source::Exception | Source::Row => steps.len() > 1,
             Source::Batch | Source::Loss => {
                 let first = |trace: TraceId| {
                     job.log(trace)
