@@ -3,16 +3,16 @@
 import os
 import socket
 
-from tracediff._core import BACKLOG_BYTES, Journal
+from tracediff._core import BACKLOG_BYTES, Journal, new_memory_file
 from tracediff._record import errors
 from tracediff._record.patches import Patches
 
 
 def share(journal: Journal, path: str, keeper: str, patches: Patches) -> None:
     """With no keeper on this host, or no memory to spare, each record is written at once."""
-    if not keeper or not hasattr(os, "memfd_create"):
+    if not keeper:
         return
-    with errors.ignoring(OSError), open(os.memfd_create("tracediff"), "r+b") as memory, open(path, "r+b") as file:
+    with errors.ignoring(OSError), open(new_memory_file(), "r+b") as memory, open(path, "r+b") as file:
         os.posix_fallocate(memory.fileno(), 0, BACKLOG_BYTES)
         connection = socket.socket(socket.AF_UNIX)
         # The keeper takes the end of the connection for the end of the rank.

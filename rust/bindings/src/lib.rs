@@ -40,9 +40,9 @@ mod _core {
     use crate::record::{
         Capture, Graph, HookCount, Journal, SavedStack, Tap, TimedWait, Tracer, holds_in_a_copy,
         is_collective, is_communication_error, is_in_python_kernel, latest_native_call,
-        main_thread_has_run, own_attributes, read_variable, register_native_kernel,
-        start_skipping_libraries, stop_skipping_libraries, stop_watching_for_call, take_call_seen,
-        walk_graph, watch_for_call, write_backlog,
+        main_thread_has_run, new_memory_file, own_attributes, read_variable,
+        register_native_kernel, start_skipping_libraries, stop_skipping_libraries,
+        stop_watching_for_call, take_call_seen, walk_graph, watch_for_call, write_backlog,
     };
     #[pymodule_export]
     const BACKLOG_BYTES: usize = tracediff_core::journal::BACKLOG_BYTES;

@@ -36,7 +36,7 @@ pub use private::dispatcher::{is_in_python_kernel, register_native_kernel};
 pub use private::library_frames::{start_skipping_libraries, stop_skipping_libraries};
 pub use repeats::latest_native_call;
 pub use route::HookCount;
-pub use shared_memory::write_backlog;
+pub use shared_memory::{new_memory_file, write_backlog};
 pub use stack::SavedStack;
 pub use tap::Tap;
 pub use tracer::Tracer;

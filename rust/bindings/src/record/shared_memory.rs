@@ -29,6 +29,25 @@ impl SharedBytes for SharedMemory {
     }
 }
 
+/// The descriptor of a new file in memory. Many builds of Python lack `os.memfd_create`.
+#[pyo3::pyfunction]
+pub fn new_memory_file() -> io::Result<i32> {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the name is a C string.
+    return match unsafe {
+        libc::syscall(
+            libc::SYS_memfd_create,
+            c"tracediff".as_ptr(),
+            libc::MFD_CLOEXEC,
+        )
+    } {
+        -1 => Err(io::Error::last_os_error()),
+        descriptor => Ok(descriptor as i32),
+    };
+    #[cfg(not(target_os = "linux"))]
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 /// Completes the journal of a process that has ended. `shared` is what its shared memory holds.
 #[pyo3::pyfunction]
 pub fn write_backlog(journal: i32, shared: &[u8]) -> io::Result<()> {

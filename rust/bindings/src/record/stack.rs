@@ -1,6 +1,6 @@
 //! Python stacks and file names, as the journal's ids.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
@@ -101,6 +101,8 @@ pub struct Files {
     codes: Mutex<FxHashMap<usize, (Py<PyAny>, Code)>>,
     /// The addresses of those `codes` that are libraries', for a check that takes no lock.
     libraries: Box<[AtomicUsize]>,
+    /// The address and the file of the followed code that was asked for last. The GIL guards it.
+    latest: (AtomicUsize, AtomicU32),
 }
 
 impl Files {
@@ -110,6 +112,7 @@ impl Files {
             keep_source,
             stacks: Mutex::default(),
             codes: Mutex::default(),
+            latest: Default::default(),
             libraries: (0..LIBRARY_SLOTS).map(|_| AtomicUsize::new(0)).collect(),
             known: Mutex::new(Known {
                 user_code,
@@ -133,10 +136,20 @@ impl Files {
 
     pub fn classify(&self, code: &Bound<PyAny>) -> PyResult<Code> {
         let address = code.as_ptr() as usize;
+        if self.latest.0.load(Relaxed) == address {
+            return Ok(Code::Followed {
+                file: self.latest.1.load(Relaxed),
+            });
+        }
         let known = lock(&self.codes).get(&address).map(|&(_, kind)| kind);
         let kind = known.map_or_else(|| self.classify_new(code), Ok)?;
-        if kind == Code::Library {
-            self.library_slot(address).store(address, Relaxed);
+        match kind {
+            Code::Library => self.library_slot(address).store(address, Relaxed),
+            Code::Followed { file } => {
+                self.latest.0.store(address, Relaxed);
+                self.latest.1.store(file, Relaxed);
+            }
+            Code::Inline => {}
         }
         Ok(kind)
     }
@@ -156,6 +169,7 @@ impl Files {
         if let Some(_forgotten) = take_if_full(&self.codes, MAX_NAME_OBJECTS) {
             self.libraries
                 .iter()
+                .chain([&self.latest.0])
                 .for_each(|slot| slot.store(0, Relaxed));
         }
         lock(&self.codes).insert(code.as_ptr() as usize, (code.clone().unbind(), kind));

@@ -47,11 +47,15 @@ struct State {
 }
 
 /// What became of a move to a line.
-#[derive(Clone, Copy)]
 enum Moved {
-    NotRecorded,
+    Plainly,
     Muted,
-    Recorded { file: u32, from: u32, to: u32 },
+    /// It may begin a test, whose values are then to be read.
+    ToTest {
+        file: u32,
+        from: u32,
+        to: u32,
+    },
 }
 
 #[pyclass(frozen, module = "tracediff._core")]
@@ -107,23 +111,29 @@ impl Tracer {
 
     /// Moves an activation to a line, or out. `None` if it is not known.
     fn advance(&self, key: usize, to: u32) -> Option<Moved> {
-        let State { stack, flow, .. } = &mut *lock(&self.state);
+        let State { stack, flow, tests } = &mut *lock(&self.state);
         stack.truncate(stack.iter().rposition(|activation| activation.key == key)? + 1);
         let activation = stack.last_mut()?;
         let file = activation.file;
         let from = std::mem::replace(&mut activation.line, to);
+        let may_begin_test = || {
+            tests
+                .get(&file)
+                .is_none_or(|tests| tests.begun_by(from, to).is_some())
+        };
         Some(
             match self.sink.with(|writer| flow.moved(writer, file, from, to)) {
-                Some(true) => Moved::Recorded { file, from, to },
+                Some(true) if to != OUTSIDE && may_begin_test() => Moved::ToTest { file, from, to },
+                Some(true) => Moved::Plainly,
                 _ if flow.is_muted(file, to) => Moved::Muted,
-                _ => Moved::NotRecorded,
+                _ => Moved::Plainly,
             },
         )
     }
 
     /// Records what the statement that the running frame has moved to is about to test.
-    fn note_values(&self, py: Python, moved: Option<Moved>) -> PyResult<()> {
-        let Some(Moved::Recorded { file, from, to }) = moved else {
+    fn note_values(&self, py: Python, moved: Option<&Moved>) -> PyResult<()> {
+        let Some(&Moved::ToTest { file, from, to }) = moved else {
             return Ok(());
         };
         let known = lock(&self.state).tests.get(&file).cloned();
@@ -246,7 +256,7 @@ impl Tracer {
             self.enter(key, file);
             self.advance(key, line)
         });
-        self.note_values(py, moved)?;
+        self.note_values(py, moved.as_ref())?;
         sentinel::hold_if_dying(py);
         Ok(!matches!(moved, Some(Moved::Muted)))
     }
