@@ -95,13 +95,14 @@ def test_on_nccl_two_runs_are_compared(ranks):
     assert comparison.differ is False, str(comparison)
 
 
-def test_the_shipped_pair_on_each_surface():
+def test_the_shipped_pair_on_each_surface(tmp_path):
     pair = [TRACES / "one-rank", TRACES / "two-ranks"]
     done = command("diff", "--numbers", *pair, "--format", "json")
     found = json.loads(done.stdout)
     jsonschema.validate(found, json.loads((ROOT / "docs/diff.schema.json").read_text()))
     assert (done.returncode, found["first_difference"]["ratio"]) == (1, pytest.approx(0.5))
-    page = command("diff", "--numbers", *pair, "--format", "html").stdout
+    assert command("diff", "--numbers", *pair, "--format", "html", "-o", tmp_path / "diff.html").stdout == ""
+    page = (tmp_path / "diff.html").read_text()
     assert "<script" not in page and "0.5 times" in page
     assert command("check", pair[1], "--baseline", pair[0], "--numbers").returncode == 1
     assert command("check", pair[1], "--baseline", pair[1], "--numbers").returncode == 0

@@ -1,12 +1,13 @@
 import dataclasses
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tracediff import _compare, _gate
-from tracediff._cli import common
+from tracediff._cli import common, formats
 from tracediff._render import comparison, terminal, words
 
 _STYLES = {"added": "green", "removed": "red", "reordered": "yellow", "resized": "yellow"}
@@ -17,9 +18,10 @@ _STYLES = {"added": "green", "removed": "red", "reordered": "yellow", "resized":
 @click.argument("after")
 @click.option("--format", "format_name", type=click.Choice(["text", "json", "html"]), default="text", show_default=True)
 @click.option("--numbers", is_flag=True, help="Compare the numbers that `run --numbers` recorded.")
+@formats.output_option
 @common.attempt_option
 @common.reading_options
-def diff(before: str, after: str, format_name: str, numbers: bool, **options: Any) -> None:
+def diff(before: str, after: str, format_name: str, numbers: bool, output: Path | None, **options: Any) -> None:
     """tracediff diff baseline/ tracediff-runs
     tracediff diff before.zip after.zip --format json
     tracediff diff --numbers one-gpu/ two-gpus/
@@ -33,7 +35,7 @@ def diff(before: str, after: str, format_name: str, numbers: bool, **options: An
     exits with 2 if it cannot tell.
     """
     if numbers:
-        _compare_numbers(before, after, format_name, options["jobs"])
+        _compare_numbers(before, after, format_name, output, options["jobs"])
     if format_name == "html":
         raise click.UsageError("--format html needs --numbers")
     found = _compare.difference(*(common.read((path,), tables=True, **options)[0] for path in (before, after)))
@@ -41,18 +43,18 @@ def diff(before: str, after: str, format_name: str, numbers: bool, **options: An
         data = dataclasses.asdict(found)
         for change in data["changes"]:
             del change["text"]
-        sys.stdout.write(json.dumps({"schema_version": 1} | data) + "\n")
+        formats.write(json.dumps({"schema_version": 1} | data) + "\n", output)
     else:
-        terminal.write(_lines(found), sys.stdout)
+        formats.write(_lines(found), output)
     sys.exit(1 if found.differ else 0)
 
 
-def _compare_numbers(before: str, after: str, format_name: str, jobs: int | None) -> None:
+def _compare_numbers(before: str, after: str, format_name: str, output: Path | None, jobs: int | None) -> None:
     result = common.compare_numbers(before, after, jobs)
     if format_name == "text":
-        terminal.write(comparison.lines(result), sys.stdout)
+        formats.write(comparison.lines(result), output)
     else:
-        sys.stdout.write(result.to_html() if format_name == "html" else json.dumps(result.to_dict()) + "\n")
+        formats.write(result.to_html() if format_name == "html" else json.dumps(result.to_dict()) + "\n", output)
     sys.exit(_gate.of_numbers(after, result).exit_status)
 
 

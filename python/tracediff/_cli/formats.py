@@ -27,20 +27,30 @@ _FORMATS = {
 }
 
 
+output_option = click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write here, not to stdout."
+)
+
+
 def options(command: common.F) -> common.F:
-    file = click.Path(dir_okay=False, path_type=Path)
-    command = click.option("-o", "--output", type=file, help="Write here, not to stdout.")(command)
     choice = click.Choice(list(_FORMATS))
+    command = output_option(command)
     return click.option("--format", "format_name", type=choice, default="text", show_default=True)(command)
+
+
+def write(content: str | list[terminal.Line], output: Path | None) -> None:
+    """Lines get their colours only on a terminal."""
+    if output is not None:
+        output.write_text(content if isinstance(content, str) else terminal.plain(content), encoding="utf-8")
+    elif isinstance(content, str):
+        sys.stdout.buffer.write(content.encode())
+        sys.stdout.flush()
+    else:
+        terminal.write(content, sys.stdout)
 
 
 def finish(report: Report, format_name: str, output: Path | None, strict: bool) -> NoReturn:
     """Writes the report, and exits with its status."""
-    if output is not None:
-        output.write_text(_FORMATS[format_name](report), encoding="utf-8")
-    elif format_name == "text":
-        terminal.write(text.report(report), sys.stdout)
-    else:
-        sys.stdout.buffer.write(_FORMATS[format_name](report).encode())
-        sys.stdout.flush()
+    is_for_terminal = format_name == "text" and output is None
+    write(text.report(report) if is_for_terminal else _FORMATS[format_name](report), output)
     sys.exit(_gate.exit_status(report, strict))

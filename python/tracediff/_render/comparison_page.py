@@ -15,7 +15,7 @@ _STAGES = ("weights", "forward", "gradients", "update")
 
 
 class Cell(NamedTuple):
-    #: `over` the tolerance, `near` it, `under` it, `far` under it, or `unjudged`.
+    #: `over` the tolerance, `close` to it, `under` it, `far` under it, or `unjudged`.
     tone: str
     title: str
 
@@ -42,7 +42,7 @@ def _cell(row: dict[str, Any]) -> Cell:
     title = f"{row['name']}, step {row['step']}: error {row['relative_error'] or 0:.2g}"
     if row["differs"] is None:
         return Cell("unjudged", title)
-    tone = "over" if row["differs"] else "near" if row["share"] > 0.3 else "under" if row["share"] > 0.03 else "far"
+    tone = "over" if row["differs"] else "close" if row["share"] > 0.3 else "under" if row["share"] > 0.03 else "far"
     return Cell(tone, f"{title}, tolerance {row['tolerance']:.2g}")
 
 

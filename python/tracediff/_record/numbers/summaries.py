@@ -18,7 +18,7 @@ WAVES = 4
 #: The norm, the sum, and the cosine and sine part of each wave.
 LENGTH = 2 + 2 * WAVES
 _GOLDEN_RATIO = 0.6180339887498949
-_SAMPLED_ELEMENTS = 128
+_SAMPLED_ELEMENTS, _FEW_ELEMENTS = 128, 1 << 13
 #: A longer table of phases would take more memory than it is worth.
 _LONGEST_TABLE = 1 << 19
 #: Elements are widened to float32 this many at a time.
@@ -87,7 +87,7 @@ def of_whole(tensor: Any) -> Any:
     for chunk, waves in zip(chunks, rows.split(len(chunks[0])), strict=True):
         wide = chunk.float()
         norms.append(_norm(wide))
-        part = waves.T @ (wide @ columns)
+        part = (waves.T @ wide) @ columns
         products = part if products is None else products + part
     assert products is not None
     return torch.cat([norms[0] if len(norms) == 1 else _norm(torch.cat(norms)[None]), products.flatten()])
@@ -134,7 +134,7 @@ def begin(
     for (_, dtype), parts in alike.items():
         values, samples = zip(*parts.values(), strict=True)
         floats = values if dtype.is_floating_point else [sample.float() for sample in samples]
-        sizes = torch.stack([*_norms(floats), *torch_versions.norms_of(floats, math.inf)]).float()
+        sizes = torch.stack([*_norms(floats), *_peaks(floats)]).float()
         packed = [sizes, torch.cat(samples).float(), *(map(of_whole, values) if whole else ())]
         counts = {index: tensor.numel() for index, (tensor, _) in parts.items()}
         fetches.begin(torch.cat(packed), functools.partial(_unpack, counts, whole, found))
@@ -148,6 +148,13 @@ def _norms(tensors: Sequence[Any]) -> Any:
     chunks = (tensor.reshape(-1).split(_CHUNK_ELEMENTS) for tensor in tensors)
     parts = (torch_versions.norms_of(own, 2) for own in chunks)
     return [own[0] if len(own) == 1 else torch.stack(own).norm() for own in parts]
+
+
+def _peaks(tensors: Sequence[Any]) -> Any:
+    """A CPU takes ten times as long for this norm as for the two ends, which need more ops."""
+    is_slow = [tensor.is_cpu and tensor.numel() > _FEW_ELEMENTS for tensor in tensors]
+    ends = (torch.stack(tensor.aminmax()) if slow else tensor for tensor, slow in zip(tensors, is_slow, strict=True))
+    return torch_versions.norms_of([*ends], math.inf)
 
 
 def _checked(tensor: Any) -> Any:
