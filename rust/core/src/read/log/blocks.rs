@@ -62,8 +62,8 @@ struct Reader {
 pub fn facts(excerpts: Excerpts) -> Vec<Fact> {
     let mut reader = Reader::default();
     let count = excerpts.texts.len();
-    for (index, text) in excerpts.texts.into_iter().enumerate() {
-        let text = lines::without_noise(&text);
+    let texts = excerpts.texts.into_iter();
+    for (index, text) in texts.map(|text| lines::without_noise(&text)).enumerate() {
         let whole = lines::split(&text);
         let mut parts: Vec<Line> = whole.iter().flat_map(|line| lines::parse(line)).collect();
         let learnt = Prefixes::learn(&parts.iter().map(|part| part.text));

@@ -82,3 +82,9 @@ fn a_job_does_not_train_on_after_an_error_that_ended_a_rank() {
         + &traceback("", "NameError: no x");
     assert!(text(&report(&log)).contains("raised NameError"));
 }
+
+#[test]
+fn an_endless_line_of_one_word_does_not_crowd_out_the_error() {
+    let log = "Error".repeat(150_000) + "\n[rank1]: ValueError: the end\n";
+    assert!(text(&report(&log)).contains("rank 1 raised ValueError"));
+}

@@ -10,6 +10,8 @@ use super::messages::Python;
 use crate::model::{Frame, is_communication_error};
 
 const MOST_FRAMES: usize = 256;
+/// More processes than this do not write to one line.
+const MOST_TORN_TOGETHER: usize = 64;
 /// With these a launcher passes on how its ranks ended, which other messages tell.
 const OF_LAUNCHERS: [&str; 10] = [
     "ActorDiedError",
@@ -121,7 +123,10 @@ impl Tracebacks {
 /// Python writes an exception's name, its colon and its text one by one, so processes that fail at
 /// once tear each other's lines.
 pub fn untangle(name: &str, message: &str) -> Vec<Python> {
-    let mut names: Vec<&str> = name.split_inclusive("Error").collect();
+    let mut names: Vec<&str> = name.split_inclusive("Error").take(MOST_TORN_TOGETHER + 1).collect();
+    if names.len() > MOST_TORN_TOGETHER {
+        return Vec::new();
+    }
     if names.iter().any(|part| *part != names[0]) {
         names = vec![name];
     }
