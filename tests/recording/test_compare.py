@@ -10,7 +10,7 @@ import torch
 import tracediff
 from tests.support.cli import ROOT, TRACES
 from tests.support.cli import tracediff as command
-from tests.support.no_gpu import gpu_program
+from tests.support.no_gpu import gpu_program, needs_stand_in
 from tests.support.programs import program
 
 JOB = """
@@ -86,6 +86,7 @@ def test_summaries_change_no_result(ranks):
     assert plain == summarised != ""
 
 
+@needs_stand_in
 def test_on_nccl_two_runs_are_compared(ranks):
     jobs = [
         ranks(gpu_program(ON_GPU + job(LAYOUTS[name])), 2, {"numbers": True}, gpu=True)

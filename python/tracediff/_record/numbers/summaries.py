@@ -21,8 +21,8 @@ _GOLDEN_RATIO = 0.6180339887498949
 _SAMPLED_ELEMENTS, _FEW_ELEMENTS = 128, 1 << 13
 #: A longer table of phases would take more memory than it is worth.
 _LONGEST_TABLE = 1 << 19
-#: Elements are widened to float32 this many at a time.
-_CHUNK_ELEMENTS = 1 << 22
+#: Elements are widened to float32 this many at a time. On a GPU, each chunk costs more launches.
+_CPU_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 1 << 19, 1 << 22
 _ALL_OF_THE_FIRST, _CHECKS_A_DOUBLING, _LONGEST_INTERVAL = 16, 2, 512
 
 
@@ -65,7 +65,8 @@ def _waves(sizes: tuple[int, ...], later_dimensions: int, device: Any) -> Any:
 
 
 def _chunks(matrix: Any) -> Sequence[Any]:
-    return list(matrix.split(max(1, _CHUNK_ELEMENTS // matrix.shape[1])))
+    elements = _CPU_CHUNK_ELEMENTS if matrix.is_cpu else _GPU_CHUNK_ELEMENTS
+    return list(matrix.split(max(1, elements // matrix.shape[1])))
 
 
 def _norm(matrix: Any) -> Any:
@@ -145,7 +146,7 @@ def _norms(tensors: Sequence[Any]) -> Any:
     """A CPU widens half precision by making a copy, so there a large tensor is taken in chunks."""
     if not tensors[0].is_cpu or tensors[0].element_size() >= 4:
         return torch_versions.norms_of(tensors, 2)
-    chunks = (tensor.reshape(-1).split(_CHUNK_ELEMENTS) for tensor in tensors)
+    chunks = (tensor.reshape(-1).split(_CPU_CHUNK_ELEMENTS) for tensor in tensors)
     parts = (torch_versions.norms_of(own, 2) for own in chunks)
     return [own[0] if len(own) == 1 else torch.stack(own).norm() for own in parts]
 

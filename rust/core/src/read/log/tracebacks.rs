@@ -123,7 +123,10 @@ impl Tracebacks {
 /// Python writes an exception's name, its colon and its text one by one, so processes that fail at
 /// once tear each other's lines.
 pub fn untangle(name: &str, message: &str) -> Vec<Python> {
-    let mut names: Vec<&str> = name.split_inclusive("Error").take(MOST_TORN_TOGETHER + 1).collect();
+    let mut names: Vec<&str> = name
+        .split_inclusive("Error")
+        .take(MOST_TORN_TOGETHER + 1)
+        .collect();
     if names.len() > MOST_TORN_TOGETHER {
         return Vec::new();
     }

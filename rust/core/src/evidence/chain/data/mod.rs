@@ -423,7 +423,6 @@ impl<'c, 'a> DataWalk<'c, 'a> {
             .iter()
             .any(|other| earlier(other.at[0]) && execution.is_at(other.at[0], &place))
     }
-
 }
 
 fn has_decision(trail: &Trail) -> bool {
