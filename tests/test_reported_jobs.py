@@ -7,6 +7,7 @@ import pytest
 
 import tracediff
 from tests.support.cli import ROOT
+from tests.support.ranks import wait_until
 from tests.support.verdicts import alarms, assert_quiet
 
 FOLDER = ROOT / "tests/jobs/reported"
@@ -22,6 +23,9 @@ def test_the_verdict_is_the_label(ranks, run, case):
         report = tracediff.analyze(job.traces)
     else:
         job = ranks(source, case["ranks"], environment=case.get("env", {}))
+        if case["outcome"] == "crash":
+            # A rank may sleep through a stall on its way to the crash.
+            wait_until(lambda: any(process.exitcode for process in job.processes), job.logs)
         report = tracediff.analyze(job.succeed().traces) if case["outcome"] in ("ok", "silent") else job.report()
     if healthy:
         assert_quiet(report)

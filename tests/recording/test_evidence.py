@@ -13,6 +13,7 @@ import torch
 
 import tracediff
 from tests.support.cli import forked, torchrun
+from tests.support.no_gpu import gpu_program, needs_stand_in
 from tests.support.programs import program
 from tests.support.ranks import wait_until
 from tests.support.verdicts import assert_quiet, verdict
@@ -82,6 +83,26 @@ dist.barrier()
     job.wait_for("error[", times=2)
     report = tracediff.analyze(job.traces)
     assert (verdict(report), report.first_divergence.collective.seq) == ([("rank-stuck", [1])], 4), job.output()
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=needs_stand_in)], ids=["gloo", "nccl"])
+def test_a_rank_that_is_slow_after_a_pause_is_not_said_to_wait_still(run, gpu):
+    body = """
+dist.barrier()
+y = y if dist.get_backend() == "nccl" else torch.ones(1)
+while rank == 0 and not os.path.exists("go"):
+    time.sleep(0.1)
+dist.all_reduce(y)
+y.sum().item()
+if rank == 1:
+    time.sleep(1.5)
+dist.barrier()
+"""
+    job = run((gpu_program if gpu else program)(body), forked(3), "--stall-after", "4", gpu=gpu)
+    job.wait_for("error[rank-stuck]: rank 0")
+    (job.folder / "go").touch()
+    assert job.wait() == 0
+    assert "error[" not in job.output().partition("the job went on")[2], job.output()
 
 
 def test_a_long_wait_for_a_rank_whose_record_just_stops_is_not_called_short(ranks):

@@ -105,7 +105,7 @@ class Watchdog:
             self._snapshot()
         if quiet >= self._next_save:
             self._next_save = quiet + min(max(stall, 1.0), _SECONDS_BETWEEN_LOOKS_AT_CALLS)
-            # A wait that ends is no progress, and would otherwise stay on record as unfinished.
+            # A wait that ends unseen is no progress, and would otherwise stay on record as unfinished.
             if self._saved and self._saw_unfinished_calls:
                 self._save_completions(only_if_changed=True)
             self._save()

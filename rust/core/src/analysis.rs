@@ -271,7 +271,7 @@ fn keep_what_concerns_this_start(job: &mut Job, run: &RunFacts, processes: u32) 
     for launch in &mut job.launches {
         // What the launcher saw at its end concerns only the job that was running then.
         if run.start + 1 < run.starts {
-            launch.stalls.retain(|stall| stall.ended);
+            launch.stalls.retain(|stall| stall.ended_at.is_some());
             (launch.killed_at, launch.interrupted_at, launch.job_status) = (None, None, Some(1));
         }
         // Processes that did start may form smaller worlds, and only the first is what was

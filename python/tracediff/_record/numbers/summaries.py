@@ -6,7 +6,7 @@ analysis has turned each by the phase of its offset. `model/summary.rs` has the 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,9 +64,16 @@ def _waves(sizes: tuple[int, ...], later_dimensions: int, device: Any) -> Any:
         return torch.cat([torch.ones_like(angles[:, :1]), angles.cos(), angles.sin()], 1).float()
 
 
-def _chunks(matrix: Any) -> Sequence[Any]:
-    elements = _CPU_CHUNK_ELEMENTS if matrix.is_cpu else _GPU_CHUNK_ELEMENTS
-    return list(matrix.split(max(1, elements // matrix.shape[1])))
+def _rows_in_chunk(matrix: Any) -> int:
+    return max(1, (_CPU_CHUNK_ELEMENTS if matrix.is_cpu else _GPU_CHUNK_ELEMENTS) // int(matrix.shape[1]))
+
+
+def _wide_chunks(matrix: Any) -> Iterator[Any]:
+    """Its rows in float32. Each chunk overwrites the last, since malloc may fail to reuse what is freed between them."""
+    first, *others = matrix.split(_rows_in_chunk(matrix))
+    yield (wide := first.float())
+    for chunk in others:
+        yield chunk if chunk.dtype == wide.dtype else wide[: len(chunk)].copy_(chunk)
 
 
 def _norm(matrix: Any) -> Any:
@@ -84,9 +91,8 @@ def of_whole(tensor: Any) -> Any:
         norms, sums = (torch.stack(each) for each in zip(*parts, strict=True))
         return torch.cat([_norm(norms[None]), sums.sum()[None], sums.new_full(((LENGTH - 1) ** 2 - 1,), math.nan)])
     rows, columns = _waves(shape[:split], len(shape) - split, device), _waves(shape[split:], 0, device)
-    chunks, norms, products = _chunks(matrix), [], None
-    for chunk, waves in zip(chunks, rows.split(len(chunks[0])), strict=True):
-        wide = chunk.float()
+    norms, products = [], None
+    for wide, waves in zip(_wide_chunks(matrix), rows.split(_rows_in_chunk(matrix)), strict=True):
         norms.append(_norm(wide))
         part = (waves.T @ wide) @ columns
         products = part if products is None else products + part
@@ -110,8 +116,7 @@ def of_rows(tensor: Any) -> Any:
     """The summary, on the device, of a tensor whose rows may come in any order. Only the last dimension has waves."""
     matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() and tensor.shape[-1] <= _LONGEST_TABLE else 1)
     norms, sums = [], None
-    for chunk in _chunks(matrix):
-        wide = chunk.float()
+    for wide in _wide_chunks(matrix):
         norms.append(_norm(wide))
         sums = wide.sum(0) if sums is None else sums + wide.sum(0)
     norm = norms[0] if len(norms) == 1 else _norm(torch.cat(norms)[None])
@@ -146,8 +151,7 @@ def _norms(tensors: Sequence[Any]) -> Any:
     """A CPU widens half precision by making a copy, so there a large tensor is taken in chunks."""
     if not tensors[0].is_cpu or tensors[0].element_size() >= 4:
         return torch_versions.norms_of(tensors, 2)
-    chunks = (tensor.reshape(-1).split(_CPU_CHUNK_ELEMENTS) for tensor in tensors)
-    parts = (torch_versions.norms_of(own, 2) for own in chunks)
+    parts = ([wide.norm() for wide in _wide_chunks(tensor.reshape(-1, 1))] for tensor in tensors)
     return [own[0] if len(own) == 1 else torch.stack(own).norm() for own in parts]
 
 

@@ -183,9 +183,14 @@ impl AlignedJob {
             .launches
             .iter()
             .any(|launch| launch.job_status == Some(0) && launch.killed_at.is_none());
+        // Some waits end unseen, so a rank may still show the stall that the job has just left.
+        let resumed = self.launch_of(of).and_then(Launch::running_again_since);
+        let is_too_soon = resumed.zip(self.log(of)).is_some_and(|(resumed, log)| {
+            (log.last_seen.saturating_sub(resumed) as f64) < limit * 1e9
+        });
         !self.trace(of).shows().whole_life
             || self.was_seen_still(of.trace())
-            || (!went_on && limit > 0.0 && self.quiet_seconds(of) >= Some(limit))
+            || (!went_on && !is_too_soon && limit > 0.0 && self.quiet_seconds(of) >= Some(limit))
     }
 
     /// Whether its backend gave up waiting, rather than losing a connection to a rank that we

@@ -47,6 +47,9 @@ pub struct Writer {
     table: u32,
     numbering: Numbering,
     backlog: Option<Backlog>,
+    /// The time of the latest snapshot, until the file shows progress after it. The backlog is not
+    /// used meanwhile, since a reader would see the peers go on and this rank still wait.
+    standstill: Option<u64>,
     files: u32,
     optimizer_steps: u32,
     started: Instant,
@@ -73,6 +76,7 @@ impl Writer {
             table: new_table(),
             numbering: Numbering::default(),
             backlog: None,
+            standstill: None,
             files: 0,
             optimizer_steps: 0,
             started: Instant::now(),
@@ -95,7 +99,8 @@ impl Writer {
     /// Returns whether the pending records are safe without a write.
     fn keep_in_backlog(&mut self) -> bool {
         let (ring, pending) = (&self.ring, &self.pending);
-        let backlog = self.backlog.as_mut().filter(|_| ring.has_room(pending));
+        let may_wait = self.standstill.is_none() && ring.has_room(pending);
+        let backlog = self.backlog.as_mut().filter(|_| may_wait);
         backlog.is_some_and(|backlog| {
             pending.len() as u64 <= ring.half / 16 && backlog.keep(pending, ring.end(), ring.lap)
         })
@@ -314,11 +319,17 @@ impl Writer {
 
     /// A wait has ended. `call` is the group and the `seq` of what it was for, if that is known.
     pub fn waited(&mut self, time: Duration, call: Option<(u32, u32)>) -> io::Result<()> {
+        let (at, microseconds) = (self.now(), time.as_micros() as u64);
         self.write(&Record::Waited {
-            at: self.now(),
-            microseconds: time.as_micros() as u64,
+            at,
+            microseconds,
             call,
-        })
+        })?;
+        // A snapshot that was taken during the wait is no longer where the rank stands.
+        match self.standstill {
+            Some(seen) if at - seen <= microseconds => self.working(),
+            _ => Ok(()),
+        }
     }
 
     /// Takes back the group's latest call.
@@ -419,6 +430,7 @@ impl Writer {
     /// Where a quiet rank stands, and whether it may be waiting for others there.
     pub fn snapshot(&mut self, site: &EncodedSite, waiting: bool) -> io::Result<()> {
         let [site] = self.define([(Definition::Site, &site.0)])?;
+        self.standstill = Some(self.now());
         self.write(&Record::Snapshot {
             at: self.now(),
             site,
@@ -483,6 +495,7 @@ impl Writer {
         }
         self.ring.append(&payload)?;
         self.backlog.iter_mut().for_each(Backlog::clear);
+        self.standstill.take_if(|at| *at < self.last_progress);
         payload.clear();
         self.pending = payload;
         Ok(())

@@ -80,7 +80,7 @@ pub struct Stall {
     /// Those that NCCL's RAS service showed to be behind their peers.
     pub lagging_pids: Vec<u32>,
     pub at: i64,
-    pub ended: bool,
+    pub ended_at: Option<i64>,
 }
 
 /// The journal of `tracediff run` itself.
@@ -119,6 +119,12 @@ pub struct Kill {
 impl Launch {
     /// The latest stall, unless the job went on afterwards.
     pub fn current_stall(&self) -> Option<&Stall> {
-        self.stalls.last().filter(|stall| !stall.ended)
+        self.stalls.last().filter(|stall| stall.ended_at.is_none())
+    }
+
+    /// When the latest stall ended, if nothing has stopped the job since.
+    pub fn running_again_since(&self) -> Option<i64> {
+        let is_running = self.job_status.is_none() && self.interrupted_at.is_none();
+        self.stalls.last()?.ended_at.filter(|_| is_running)
     }
 }

@@ -11,10 +11,12 @@ pub(super) fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is valid")
 }
 
-/// `loss`, `SUM`, `float32`, `AddmmBackward0` and `512`, but not `hf4kQ9` or `DUMMYpass`.
+/// `loss`, `No`, `SUM`, `float32`, `AddmmBackward0` and `512`, but not `hf4kQ9` or `DUMMYpass`.
 fn is_plain_word(word: &str) -> bool {
     static WORD: LazyLock<Regex> = LazyLock::new(|| {
-        pattern(r"^(?:(?:[A-Z]+|[a-z]*(?:[A-Z][a-z]{2,})*)(?:[0-9]{1,3}[a-z]?)?|[0-9]{1,6})$")
+        pattern(
+            r"^(?:(?:[A-Z]+|[A-Z][a-z]|[a-z]*(?:[A-Z][a-z]{2,})*)(?:[0-9]{1,3}[a-z]?)?|[0-9]{1,6})$",
+        )
     });
     word.len() <= LONGEST_WORD && WORD.is_match(word)
 }

@@ -26,7 +26,7 @@ pub fn check(job: &AlignedJob) -> Option<StallEnded> {
         .launches
         .iter()
         .flat_map(|launch| &launch.stalls)
-        .filter(|stall| stall.ended);
+        .filter(|stall| stall.ended_at.is_some());
     Some(StallEnded {
         longest_seconds: ended.map(|stall| stall.seconds).reduce(f64::max)?,
     })

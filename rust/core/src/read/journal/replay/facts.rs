@@ -88,11 +88,11 @@ impl Replay {
                 live_pids,
                 lagging_pids,
                 at: time,
-                ended: false,
+                ended_at: None,
             }),
             Fact::Resumed { seconds } => {
                 if let Some(stall) = self.launch().stalls.last_mut() {
-                    (stall.seconds, stall.ended) = (seconds, true);
+                    (stall.seconds, stall.ended_at) = (seconds, Some(time));
                 }
             }
             Fact::Killing => self.launch().killed_at = Some(time),
