@@ -127,6 +127,32 @@ if __name__ == "__main__":
     assert (finding.kind, finding.culprit_ranks, finding.causes[0].line) == ("rank-raised", [1], 6)
 
 
+def test_a_test_that_expects_a_rank_to_raise_passes(run):
+    source = """
+import contextlib, torch
+def main(rank):
+    torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
+    assert rank == 0, "no good"
+    torch.distributed.barrier()
+with contextlib.suppress(torch.multiprocessing.ProcessRaisedException):
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+    job = run(source, [sys.executable, "job.py"])
+    assert job.wait() == 0, job.output()
+    assert [finding.severity for finding in tracediff.analyze(job.traces).findings] == ["note"]
+
+
+@pytest.mark.parametrize("own_handler", ["", "1"])
+def test_a_segmentation_fault_gets_no_advice_about_memory(run, own_handler):
+    body = "import ctypes\ndist.barrier()\nif rank == 1:\n    ctypes.string_at(0)\ndist.barrier()"
+    job = run(program(body), torchrun(2), environment={"PYTHONFAULTHANDLER": own_handler})
+    assert job.wait() == 1
+    (finding,) = tracediff.analyze(job.traces).findings
+    assert (finding.kind, finding.culprit_ranks) == ("rank-killed", [1])
+    assert "SIGSEGV" in finding.summary and "native code crashed" in finding.help
+    assert "native code crashed" in job.output()
+
+
 @pytest.mark.job
 def test_a_rerun_gets_a_recording_of_its_own(tmp_path):
     (tmp_path / "job.py").write_text(

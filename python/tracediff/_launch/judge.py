@@ -133,6 +133,7 @@ class Judge:
         verdict.statement, verdict.reports, verdict.is_final = statement, verdict.reports + 1, final
 
     def statement(self, *, final: bool = False) -> Statement | None:
+        self._node.note_exits()
         for member in self._members.values():
             if self._is_silent(member) and member.launch not in self._lost:
                 self._lost.add(member.launch)

@@ -69,7 +69,7 @@ def _rows_in_chunk(matrix: Any) -> int:
 
 
 def _wide_chunks(matrix: Any) -> Iterator[Any]:
-    """Its rows in float32. Each chunk overwrites the last, since malloc may fail to reuse what is freed between them."""
+    """Its rows in float32. Each chunk overwrites the last, since malloc may not reuse what is freed between them."""
     first, *others = matrix.split(_rows_in_chunk(matrix))
     yield (wide := first.float())
     for chunk in others:

@@ -62,10 +62,15 @@ impl Describe for RankKilled<'_> {
     fn describe(self, job: &AlignedJob) -> Draft {
         let mut draft = match self {
             Self::Ranked(failed) => {
-                let what = failed
-                    .ending
-                    .map_or("was killed".into(), sides::how_it_ended);
-                let remedy = remedy(failed.ending);
+                // A job's own fault handler keeps a crash out of the recording, but not from the launcher.
+                let signal = job.killed_by(failed.failure.failed[0]);
+                let crash = signal.is_some_and(is_crash).then_some(Ending::Killed {
+                    signal,
+                    out_of_memory: false,
+                });
+                let ending = failed.ending.or(crash.as_ref());
+                let what = ending.map_or("was killed".into(), sides::how_it_ended);
+                let remedy = remedy(ending);
                 let details = failed
                     .failure
                     .failed
