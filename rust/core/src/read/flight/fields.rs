@@ -52,21 +52,22 @@ const KEYS: [&str; 20] = [
 
 /// The keys of the entry before, each with its index in `KEYS`. A pickle stores a key once and
 /// refers back to it, so the text seldom needs a second look.
-pub struct Layout([(Value, u8); MAX_KEYS]);
+pub struct Layout([(u32, u8); MAX_KEYS]);
 
 impl Layout {
     pub fn new() -> Self {
-        Self([(Value::Null, KEYS.len() as u8); MAX_KEYS])
+        Self([(u32::MAX, KEYS.len() as u8); MAX_KEYS])
     }
 
     #[inline]
     pub fn entry(&mut self, tree: &Tree, dict: Value) -> Entry {
         let mut values = [Value::Null; KEYS.len() + 1];
         for ((key, value), known) in tree.raw_pairs(dict).zip(&mut self.0) {
-            if key != known.0 {
+            let Value::Text(id) = key else { continue };
+            if id != known.0 {
                 let name = tree.bytes(key);
                 *known = (
-                    key,
+                    id,
                     KEYS.iter()
                         .position(|key| key.as_bytes() == name)
                         .unwrap_or(KEYS.len()) as u8,
@@ -113,13 +114,17 @@ impl Layout {
                 .unwrap_or(0),
             began: int(began).unwrap_or(0),
             finished: int(finished).unwrap_or(0),
-            duration: tree
-                .float(duration)
-                .filter(|&milliseconds| milliseconds >= 0.0)
-                .map(|milliseconds| (milliseconds * 1e6) as i64),
+            duration: tree.float(duration).and_then(nanoseconds),
             started: tree.bytes(state) == b"started",
             completed: tree.bytes(state) == b"completed",
             retired: retired == Value::True,
         }
     }
+}
+
+/// Inlined, it would multiply whatever a register holds for each entry that has no duration, which
+/// is slow for some bit patterns.
+#[inline(never)]
+fn nanoseconds(milliseconds: f64) -> Option<i64> {
+    (milliseconds >= 0.0).then_some((milliseconds * 1e6) as i64)
 }

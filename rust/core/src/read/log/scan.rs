@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use super::keywords;
 
 const BLOCK_BYTES: u64 = 16 << 10;
-/// Reading a short line takes about as long as reading this many bytes.
-const LINE_WEIGHT: usize = 200;
+/// Reading a short line takes about as much time and memory as reading this many bytes.
+const LINE_WEIGHT: usize = 300;
 /// Enough for the watchdog's lines from 16,384 ranks.
 const MOST_WEIGHT: usize = 20 << 20;
 
