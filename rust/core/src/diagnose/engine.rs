@@ -133,9 +133,8 @@ impl<'a> Diagnosis<'a> {
         if draft.severity == Severity::Error {
             qualify(self.job, &mut draft);
         }
-        if self.job.facts.is_started_again && self.findings.is_empty() {
-            let later = "the log goes on with a later start of the job, which shows no failure";
-            draft.details.push(later.into());
+        if self.findings.is_empty() {
+            draft.details.extend(logs::what_follows(&self.job.facts));
         }
         self.hosts_to_drain.extend(
             draft

@@ -20,6 +20,8 @@ pub struct JobFacts {
     pub late_errors: Vec<(Rank, Ending)>,
     /// The same log goes on with a start that shows no failure.
     pub is_started_again: bool,
+    /// The same log ends with this other error, long after those that ended a process.
+    pub much_later_error: Option<Ending>,
     pub network_errors: Vec<NetworkError>,
     pub cancelled: Option<Cancellation>,
     pub lost_hosts: Vec<String>,

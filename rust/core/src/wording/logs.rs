@@ -33,3 +33,16 @@ pub fn last_words(facts: &JobFacts) -> Option<String> {
         ))
     })
 }
+
+/// What the log holds beyond the failure that is reported.
+pub fn what_follows(facts: &JobFacts) -> Option<String> {
+    if facts.is_started_again {
+        return Some(
+            "the log goes on with a later start of the job, which shows no failure".into(),
+        );
+    }
+    let ending = super::sides::how_it_ended(facts.much_later_error.as_ref()?);
+    Some(format!(
+        "the log goes on, perhaps with other runs, and at its end a process {ending}"
+    ))
+}

@@ -42,9 +42,9 @@ const FROM_A_LOG: Remedy = Remedy {
 };
 
 const FAILED_LATER: Remedy = Remedy {
-    heading: "The awaited rank raised an error after the timeout",
-    help: "that rank was still at work when the others gave up: see why it took so long to get to \
-        the line of its error, which may also only follow from the timeout",
+    heading: "The awaited rank printed an error after the timeout",
+    help: "start with that error: it may have been raised long before, and printed only once a \
+        `finally` block stopped waiting for the others; it may also only follow from the timeout",
     example: "",
 };
 

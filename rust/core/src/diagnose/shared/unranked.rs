@@ -2,7 +2,7 @@
 
 use crate::diagnose::{Draft, causes};
 use crate::evidence::{AlignedJob, Outcome};
-use crate::model::{Op, Unranked, waits_for_ranks};
+use crate::model::{Ending, Op, Unranked, waits_for_ranks};
 use crate::wording::phrases::location;
 use crate::wording::{Remedy, sides};
 
@@ -41,6 +41,13 @@ impl Unranked {
             .take(2)
             .map(|other| format!("another {}", sides::how_it_ended(&other.ending)));
         let ending = sides::how_it_ended(&self.ending);
+        let summary = match (&self.ending, self.count) {
+            // One process can print a traceback twice, so they may be more than the processes.
+            (Ending::Raised { name, .. }, count @ 2..) => {
+                format!("{name} was raised {count} times, and the log does not say on which ranks")
+            }
+            _ => format!("{subject}{host} {what}, and the log does not give {their}"),
+        };
         Draft {
             suspects: job.ranks(&failed),
             sides: sides::by_ending(job, &failed),
@@ -50,10 +57,7 @@ impl Unranked {
                 .into_iter()
                 .chain(others)
                 .collect(),
-            ..Draft::error(
-                format!("{subject}{host} {what}, and the log does not give {their}"),
-                remedy,
-            )
+            ..Draft::error(summary, remedy)
         }
     }
 }

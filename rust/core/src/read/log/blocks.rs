@@ -119,6 +119,12 @@ impl Reader {
         if messages.is_empty() {
             messages.extend(speaker.tracebacks.last_line(line.text).map(Message::Python));
         }
+        // NCCL's result codes, such as `ncclSystemError`, stand within a message and look like exceptions.
+        if speaker.last_error.is_some() && !speaker.tracebacks.is_open() {
+            messages.retain(|message| {
+                !matches!(message, Message::Python(Python::Exception { name, .. }) if name.starts_with(char::is_lowercase))
+            });
+        }
         // These can be part of an error's message.
         let is_reason = |message: &Message| {
             matches!(
@@ -314,6 +320,7 @@ impl Reader {
             traceback.reach = Reach::Handled;
         }
         traceback.lines_after = self.output.counts;
+        traceback.follows_training = self.output.counts.progress > 0;
         let last = speaker.last_error.map(|(index, _)| index);
         if let Some(index) = last
             && let What::Raised(earlier) = &mut self.facts[index].what

@@ -22,6 +22,8 @@ struct Context {
     rules_out_exceptions: bool,
     has_uncaught: bool,
     has_timeout: bool,
+    /// Ctrl-C can break into any line, and make it raise another error.
+    was_interrupted: bool,
     /// For each file, where the job is first seen to be over for another reason.
     over_at: BTreeMap<usize, usize>,
     was_cancelled: bool,
@@ -49,6 +51,9 @@ impl Context {
             rules_out_exceptions: !has_error_status && has(|what| matches!(what, What::Exited(_))),
             has_uncaught: has(|what| matches!(what, What::Raised(_)) && what.is_failure()),
             has_timeout: has(|what| matches!(what, What::TimedOut | What::SignalledDump)),
+            was_interrupted: has(
+                |what| matches!(what, What::Raised(own) if own.name == "KeyboardInterrupt"),
+            ),
             over_at,
             was_cancelled: has(|what| matches!(what, What::Cancelled(_))),
             with_error_status: facts
@@ -75,6 +80,8 @@ impl Context {
         // A program may catch an error only to log it, and then stop.
         let nothing_went_on = lines_after.progress == 0
             && (lines_after.others <= own_lines || (is_near_the_end && lines_after.failures > 0));
+        let ends_training =
+            traceback.follows_training && lines_after.progress == 0 && !self.was_interrupted;
         match traceback.reach {
             Reach::Uncaught => true,
             Reach::Handled => false,
@@ -82,6 +89,8 @@ impl Context {
             _ if is_communication_error(name, message) => {
                 is_near_the_end || self.has_error_status || self.rules_out_exceptions
             }
+            // A process can linger at its exit until its peers time out, and the launcher then tells of them.
+            Reach::Top if self.has_timeout && !self.has_uncaught && ends_training => true,
             // torch would have put the rank before it, as it did with the others.
             _ if self.has_uncaught || self.rules_out_exceptions => false,
             // Exit handlers and a scheduler's summary may print much, and little of it is like training.
@@ -173,6 +182,30 @@ pub fn last_unexplained(facts: &[Fact]) -> Option<Ending> {
         own.lines_after.progress == 0 && own.lines_after.others <= LINES_AFTER_A_FATAL_ERROR
     };
     last.filter(is_open).map(raised)
+}
+
+/// The log's last error, if it is of another type than those that ended a process, and came long
+/// after them. Runs that were appended to one file need not show where each begins.
+pub fn much_later(facts: &[Fact], ended: &[&Ending]) -> Option<Ending> {
+    let mut tracebacks = facts.iter().filter_map(|fact| match &fact.what {
+        What::Raised(traceback) => Some(traceback),
+        _ => None,
+    });
+    let is_reported = |own: &&Traceback| {
+        let mut endings = ended.iter();
+        endings.any(|ending| matches!(ending, Ending::Raised { name, .. } if *name == own.name))
+    };
+    let last = tracebacks.next_back().filter(|last| {
+        last.reach >= Reach::Top
+            && !is_reported(last)
+            && !is_communication_error(&last.name, &last.message)
+    })?;
+    let between = tracebacks
+        .find(is_reported)?
+        .lines_after
+        .since(last.lines_after);
+    let is_far = between.progress + between.failures + between.others > LINES_AFTER_A_FATAL_ERROR;
+    Some(raised(last)).filter(|ending| is_far && ending.is_own_failure())
 }
 
 /// An ending without a rank, and the launcher's words that would fit it.
@@ -291,7 +324,12 @@ fn are_alike(a: &Ending, b: &Ending) -> bool {
 fn add(nameless: &mut Vec<Nameless>, process: Unranked, fits: fn(Exit) -> bool) {
     let is_alike = |known: &Nameless| are_alike(&known.process.ending, &process.ending);
     match nameless.iter().position(is_alike) {
-        Some(index) => nameless[index].process.count += 1,
+        Some(index) => {
+            let known = &mut nameless[index].process;
+            let is_same =
+                known.pid.is_some() && (known.pid, &known.host) == (process.pid, &process.host);
+            known.count += usize::from(!is_same);
+        }
         None if nameless.len() < MOST_UNRANKED => nameless.push(Nameless { process, fits }),
         None => {}
     }

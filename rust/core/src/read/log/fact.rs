@@ -188,6 +188,8 @@ pub struct Traceback {
     pub reach: Reach,
     /// The job's own output that follows it.
     pub lines_after: super::output::Counts,
+    /// The job told of steps or losses before it.
+    pub follows_training: bool,
 }
 
 /// How far up an exception is seen to have gone.

@@ -108,7 +108,12 @@ fn into_job(mut attempt: Attempt) -> LoggedJob {
         trace.world_size = world_size;
     }
     let has = |wanted: fn(&What) -> bool| facts.iter().any(|fact| wanted(&fact.what));
+    let ranked = traces.values().filter_map(|trace| trace.ending.as_ref());
+    let ended: Vec<_> = ranked
+        .chain(unranked.iter().map(|other| &other.ending))
+        .collect();
     let mut job = JobFacts {
+        much_later_error: endings::much_later(facts, &ended),
         unranked,
         late_errors,
         naming,

@@ -88,3 +88,63 @@ fn an_endless_line_of_one_word_does_not_crowd_out_the_error() {
     let log = "Error".repeat(150_000) + "\n[rank1]: ValueError: the end\n";
     assert!(text(&report(&log)).contains("rank 1 raised ValueError"));
 }
+
+#[test]
+fn a_process_that_lingers_after_its_error_is_the_cause_of_the_timeout() {
+    let error = traceback("", "torch.OutOfMemoryError: no room");
+    let rest = "uploading\n".repeat(9000) + &timeouts(&[1]) + &summary(&[(1, -6)]);
+    let said = |log: String| text(&report(&log));
+    assert!(said(format!("step 7 loss 0.5\n{error}{rest}")).contains("raised OutOfMemoryError"));
+    assert!(
+        !said(format!("step 7 loss 0.5\nKeyboardInterrupt\n{error}{rest}")).contains("rank-raised")
+    );
+    assert!(!said(format!("{error}step 7 loss 0.5\n{rest}")).contains("OutOfMemoryError"));
+}
+
+#[test]
+fn another_error_at_the_end_of_the_file_is_mentioned() {
+    let first = traceback("[rank0]: ", "ValueError: bad shape");
+    let last = traceback("", "NameError: no x");
+    let log = format!("{first}{}{last}", "loading\n".repeat(60));
+    assert!(text(&report(&log)).contains("at its end a process raised NameError"));
+    assert!(!text(&report(&format!("{first}{last}"))).contains("at its end"));
+}
+
+#[test]
+fn the_reason_of_an_nccl_error_is_read_past_its_result_code() {
+    let more = "ncclUnhandledCudaError: Call failed.\nLast error:\nFailed to CUDA calloc 4 bytes\n";
+    let log = traceback(
+        "",
+        "torch.distributed.DistBackendError: NCCL error in: x.cpp:1",
+    ) + more;
+    let said = text(&report(&log));
+    assert!(
+        said.contains("Failed to CUDA calloc") && said.contains("ran out of memory"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_replica_is_no_rank() {
+    let said = |name: &str| {
+        text(&report(&traceback(
+            &format!("({name} pid=7) "),
+            "KeyError: 'x'",
+        )))
+    };
+    assert!(said("Core_DP0").contains("process 7 raised"));
+    assert!(said("Worker_TP1").contains("rank 1 raised"));
+}
+
+#[test]
+fn a_launchers_banner_does_not_hide_the_reason() {
+    let log = "train.py: error: unrecognized arguments: --p\nThe job has been aborted.\n  Process name: [[1,1],2]\n";
+    assert!(text(&report(log)).contains("unrecognized arguments"));
+}
+
+#[test]
+fn tracebacks_are_not_counted_as_processes() {
+    let said = |prefix: &str| text(&report(&traceback(prefix, "KeyError: 'x'").repeat(2)));
+    assert!(said("").contains("KeyError was raised 2 times"));
+    assert!(said("(Engine pid=7) ").contains("process 7 raised KeyError"));
+}

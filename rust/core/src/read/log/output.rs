@@ -21,6 +21,7 @@ pattern!(
     FAILURE,
     r"(?i)error\b|exception\b|\bfault\b|\bfail(?:ed|ure|s)?\b|fatal|abort|assert|can(?:'|no)t |not found|no such |no module|no space|denied|invalid|killed|out of memory|\bcorrupt|double free|core dumped|unable to|undefined symbol"
 );
+pattern!(REASON, r"(?i)error: \S");
 pattern!(
     WARNING,
     r"(?i)warn|deprecat|\bINFO\b|\b[WI][0-9]{3,4} |error[\W_]{0,3}[0-9]|_error|error_|^Root Cause|^Failures:| FAILED$"
@@ -58,7 +59,12 @@ impl Output {
         if text.trim().is_empty() || text.starts_with("  ") || text.starts_with('\t') {
         } else if FAILURE.is_match(text) {
             self.counts.failures += 1;
-            if !WARNING.is_match(text) {
+            // A launcher's banner speaks of failure too, but gives no reason.
+            let is_weaker = self
+                .recent_words()
+                .is_some_and(|known| REASON.is_match(known))
+                && !REASON.is_match(text);
+            if !WARNING.is_match(text) && !is_weaker {
                 self.note_last_words(text);
             }
         } else if PROGRESS.is_match(text) {
@@ -81,8 +87,14 @@ impl Output {
 
     /// The latest line that speaks of a failure, unless the job has gone on since.
     pub fn take_last_words(&mut self) -> Option<String> {
-        let (text, then) = self.last_words.take()?;
-        let since = self.counts.since(then);
+        let text = self.recent_words().map(String::from);
+        self.last_words = None;
+        text
+    }
+
+    fn recent_words(&self) -> Option<&str> {
+        let (text, then) = self.last_words.as_ref()?;
+        let since = self.counts.since(*then);
         (since.progress <= 1 && since.others <= LINES_AFTER_LAST_WORDS).then_some(text)
     }
 }

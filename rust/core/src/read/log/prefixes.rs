@@ -64,7 +64,8 @@ pub fn level(prefix: &str) -> Level {
     }
 }
 
-/// The rank that a prefix names. A place on one axis of a mesh is the rank only if there is no other.
+/// The rank that a prefix names. A place on one axis of a mesh is the rank only if there is no other,
+/// and never that among replicas, each of which may have many ranks.
 pub fn named_in(prefix: &str) -> Who {
     let tags: Vec<(String, u32)> = RANK_TAG
         .captures_iter(prefix)
@@ -84,7 +85,8 @@ pub fn named_in(prefix: &str) -> Who {
         _ => None,
     };
     Who {
-        rank: with(|name| name == "rank").or(with(|name| name.len() == 2)),
+        rank: with(|name| name == "rank")
+            .or(with(|name| name.len() == 2).and(with(|name| name.len() == 2 && name != "dp"))),
         local_rank: with(|name| name.starts_with("local")),
         ..Who::default()
     }

@@ -73,8 +73,13 @@ impl Tracebacks {
             Regex::new(name).expect("the pattern is valid")
         });
         let found = NAME.captures(Some(text).filter(|_| self.is_open())?)?;
+        let name = found.get(1).or(found.get(2))?.as_str();
+        // A module's name alone on a line is dotted too.
+        if found.get(3).is_none() && !name.starts_with(char::is_uppercase) {
+            return None;
+        }
         Some(Python::Exception {
-            name: found.get(1).or(found.get(2))?.as_str().into(),
+            name: name.into(),
             message: found.get(3).map_or("", |message| message.as_str()).into(),
         })
     }
@@ -114,6 +119,7 @@ impl Tracebacks {
                 stack,
                 reach,
                 lines_after: super::output::Counts::default(),
+                follows_training: false,
             },
             is_chained,
         })
