@@ -93,3 +93,18 @@ def test_a_backward_pass_in_each_way_must_reach_the_same_modules(ranks, other, n
             {other}.backward()
     """
     assert len(noted_lines(ranks(program(body)))) == notes
+
+
+def test_a_value_that_differs_and_is_only_voted_on_is_agreed(ranks):
+    body = """
+    def anyone(flag):
+        flag = torch.tensor(int(flag))
+        dist.all_reduce(flag, dist.ReduceOp.MAX)
+        return bool(flag)
+    def decode(budget):
+        while anyone(budget > 0):
+            budget -= 1
+            yield budget
+    answers = [list(decode(budget)) for budget in (2 + rank, 3)]
+    """
+    assert noted_lines(ranks(program(body))) == []

@@ -8,6 +8,7 @@ use super::{Argument, Field, InLine, Invocation, Path, Statement, Write, WriteKi
 const MOST_PATHS: usize = 64;
 const MOST_INVOCATIONS: usize = 16;
 const MOST_FIELDS: usize = 8;
+const MOST_LEVELS_OUTWARD: usize = 8;
 const LONGEST_STRING: usize = 40;
 
 /// The parts of a node, without comments.
@@ -36,6 +37,18 @@ impl Write {
     pub(super) fn is_to_variable(&self) -> bool {
         self.kind == WriteKind::Replaces && self.path.fields.is_empty()
     }
+}
+
+/// The innermost comprehension whose items a node is part of.
+fn comprehension_around(node: Node) -> Option<Node> {
+    let mut outward = std::iter::successors(Some(node), Node::parent).take(MOST_LEVELS_OUTWARD);
+    outward.find_map(|own| {
+        let around = own
+            .parent()
+            .filter(|around| around.child_by_field_name("body") == Some(own))?;
+        (around.kind().ends_with("_comprehension") || around.kind() == "generator_expression")
+            .then_some(around)
+    })
 }
 
 fn add_once(paths: &mut Vec<Path>, path: &Path) {
@@ -92,6 +105,10 @@ impl Expressions<'_> {
             if let Some(path) = self.path(node) {
                 self.statement.writes.push(Write { path, kind });
             } else if matches!(node.kind(), "subscript" | "attribute") {
+                if let Some(index) = node.child_by_field_name("subscript") {
+                    let read = self.flow_of_part(index).values;
+                    self.statement.keys.extend(read);
+                }
                 pending.extend(
                     node.named_child(0)
                         .map(|object| (object, WriteKind::Updates)),
@@ -256,6 +273,10 @@ impl Expressions<'_> {
                     .into_iter()
                     .map(|argument| self.argument(argument))
                     .collect(),
+                repeated_by: role
+                    .under
+                    .and_then(|_| comprehension_around(node))
+                    .map(|own| self.flow_of_part(own).into()),
             };
             self.statement.invocations.push(invocation);
         }
@@ -293,6 +314,9 @@ impl Expressions<'_> {
             flow: self.flow_of_part(value),
             is_true: value.kind() == "true",
             is_zero: self.text(value) == "0",
+            unpacked: Some(node)
+                .filter(|own| own.kind() == "dictionary_splat")
+                .and_then(|own| self.path(own.named_child(0)?)),
         }
     }
 }

@@ -37,7 +37,14 @@ const COUNTED: [&str; 6] = [
     "trange",
 ];
 /// That of theirs follows from the values that they are called on.
-const SELECTING: [&str; 4] = ["argwhere", "masked_select", "nonzero", "unique"];
+const SELECTING: [&str; 6] = [
+    "Counter",
+    "argwhere",
+    "masked_select",
+    "nonzero",
+    "set",
+    "unique",
+];
 /// The first thing that they are given is the length of their result.
 const FACTORIES: [&str; 2] = ["rand", "randn"];
 /// Their result is as long as what they are given.
@@ -54,6 +61,8 @@ pub(crate) struct Flow {
     pub counts: Vec<Path>,
     /// Its length depends on their lengths.
     pub lengths: Vec<Path>,
+    /// Its length is that of what these functions return.
+    pub makers: Vec<String>,
     /// They index it, so its length depends on their values if they are masks.
     pub indices: Vec<Path>,
     /// Each variable that it indexes, with a variable that is one of the indices.
@@ -70,6 +79,8 @@ pub(crate) struct Flow {
     pub divides: bool,
     /// Of each element, if it is a tuple.
     pub parts: Vec<Flow>,
+    /// It makes a dictionary with nothing in it.
+    pub is_empty_mapping: bool,
     /// Of each value with a string for its key, if it is a dictionary.
     pub entries: Vec<(String, Flow)>,
 }
@@ -106,15 +117,27 @@ impl Expressions<'_> {
                 .map(|part| self.flow_of_part(part))
                 .collect();
         }
-        if node.kind() == "dictionary" {
+        let maker = field(node, "function").map(|function| self.split(function).0);
+        let pairs = match maker.as_deref() {
+            Some("Counter" | "OrderedDict" | "defaultdict" | "dict") => field(node, "arguments"),
+            _ => Some(node).filter(|own| own.kind() == "dictionary"),
+        };
+        if let Some(pairs) = pairs.map(children) {
+            flow.is_empty_mapping =
+                pairs.len() <= usize::from(maker.as_deref() == Some("defaultdict"));
             let entry = |pair: Node| {
+                if let Some(name) =
+                    field(pair, "name").filter(|_| pair.kind() == "keyword_argument")
+                {
+                    return Some((self.text(name), self.flow_of_part(field(pair, "value")?)));
+                }
                 let key = field(pair, "key").filter(|key| key.kind() == "string")?;
                 Some((
                     self.text(key.named_child(1)?),
                     self.flow_of_part(field(pair, "value")?),
                 ))
             };
-            flow.entries = children(node)
+            flow.entries = pairs
                 .into_iter()
                 .take(MOST_PARTS)
                 .filter_map(entry)
@@ -253,6 +276,10 @@ impl Expressions<'_> {
                 return;
             }
             "parenthesized_expression" => children(node),
+            // Lists are joined, and tensors keep their size.
+            "binary_operator" if field(node, "operator").is_some_and(|own| own.kind() == "+") => {
+                children(node)
+            }
             "subscript" => self.add_selection(node, flow, depth),
             "list_comprehension"
             | "set_comprehension"
@@ -311,7 +338,7 @@ impl Expressions<'_> {
                 } else if SELECTING.contains(&&*name) {
                     return flow.counts.extend(self.values_of(node, depth));
                 } else if !SAME_LENGTH.split_whitespace().any(|known| known == name) {
-                    return;
+                    return flow.makers.push(name);
                 }
                 self.as_long_as(&name, object, arguments)
             }

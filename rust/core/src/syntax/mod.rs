@@ -114,6 +114,8 @@ pub(crate) struct Argument {
     /// It is written as `True`.
     pub is_true: bool,
     pub is_zero: bool,
+    /// The variable of a `**variable`.
+    pub unpacked: Option<Path>,
 }
 
 #[derive(Clone, Debug)]
@@ -122,6 +124,8 @@ pub(crate) struct Invocation {
     pub function: String,
     pub receiver: Option<Path>,
     pub arguments: Vec<Argument>,
+    /// The comprehension that makes it for each of its items.
+    pub repeated_by: Option<Box<Flow>>,
 }
 
 /// A simple statement, or the header of a compound one. Statements that share a line are one.
@@ -147,6 +151,8 @@ pub(crate) struct Statement {
     pub in_finally: bool,
     pub jump: Option<Jump>,
     pub is_try: bool,
+    /// Its `guard` is the line of its `match`.
+    pub is_case: bool,
     /// Of what it assigns, returns, tests or loops over.
     pub flow: Flow,
     /// It has a `return` or a `yield`.
@@ -163,6 +169,8 @@ pub(crate) struct Statement {
     /// The operands of its arithmetic.
     pub operands: Vec<Path>,
     pub writes: Vec<Write>,
+    /// What the indices read, at which it changes a container.
+    pub keys: Vec<Path>,
     pub invocations: Vec<Invocation>,
 }
 
@@ -220,6 +228,8 @@ pub(crate) struct Scope {
     pub parent: Option<ScopeId>,
     pub is_class: bool,
     pub parameters: Vec<String>,
+    /// Those of them that have a default.
+    pub optional: Vec<String>,
     /// The variables that belong to it, its parameters too.
     pub locals: FxHashSet<String>,
 }

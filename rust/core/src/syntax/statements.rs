@@ -206,10 +206,9 @@ impl Walk<'_> {
             ..Self::begin(node, &inner)
         };
         statement.is_try = node.kind() == "try_statement";
-        if let Some(tested) = node
-            .child_by_field_name("condition")
-            .or(node.child_by_field_name("right"))
-        {
+        statement.is_case = node.kind() == "case_clause";
+        let mut fields = ["condition", "right", "subject"].into_iter();
+        if let Some(tested) = fields.find_map(|name| node.child_by_field_name(name)) {
             statement.flow = self.expressions(&mut Statement::default()).flow(tested);
         }
         for part in header {
@@ -220,7 +219,7 @@ impl Walk<'_> {
                     .scan(part, matches!(kind, Kind::Branch | Kind::Loop));
             }
         }
-        if node.kind() == "case_clause" {
+        if statement.is_case {
             statement.tested.extend(around.subject.iter().cloned());
         }
         if kind == Kind::Branch {
@@ -262,7 +261,10 @@ impl Walk<'_> {
             .child_by_field_name("parameters")
             .map(children)
             .unwrap_or_default();
-        let parameters: Vec<String> = listed.into_iter().filter_map(first_name).collect();
+        let parameters: Vec<String> = listed.iter().copied().filter_map(first_name).collect();
+        let optional = listed
+            .into_iter()
+            .filter(|own| own.kind().ends_with("default_parameter"));
         let scope = self.syntax.scopes.push(Scope {
             name: node
                 .child_by_field_name("name")
@@ -272,6 +274,7 @@ impl Walk<'_> {
             is_class: node.kind() == "class_definition",
             locals: parameters.iter().cloned().collect(),
             parameters,
+            optional: optional.filter_map(first_name).collect(),
         });
         let Some(body) = node.child_by_field_name("body") else {
             return;
@@ -337,6 +340,7 @@ impl Statement {
         self.receivers.extend(other.receivers);
         self.tested.extend(other.tested);
         self.writes.extend(other.writes);
+        self.keys.extend(other.keys);
         self.invocations.extend(other.invocations);
     }
 }

@@ -158,7 +158,7 @@ impl Describe for LatentDivergence {
                 "the sizes will not match".into(),
             ),
             Stake::Parameter { module, .. } => (
-                format!("whether `{module}` is part of the loss"),
+                format!("whether {module} is part of the loss"),
                 format!("the other ranks will wait for its gradient at {place}"),
             ),
         };

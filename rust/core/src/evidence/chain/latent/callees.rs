@@ -48,6 +48,13 @@ pub fn is_collective(call: &Invocation) -> bool {
     COLLECTIVES.contains(&name) || (AMBIGUOUS.contains(&name) && is_on_a_communicator())
 }
 
+/// All but the functions of Python and of the libraries of arrays.
+pub fn may_communicate(callee: &str) -> bool {
+    const LOCAL: &str = "F abs float int len max min nn np print range sum torch";
+    let first = callee.split('.').next();
+    !LOCAL.split(' ').any(|name| Some(name) == first)
+}
+
 pub struct Function {
     pub file: Text,
     pub scope: ScopeId,

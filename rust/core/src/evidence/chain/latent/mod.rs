@@ -1,10 +1,12 @@
 //! Finds the decisions that came out alike on all ranks, and need not have.
 //!
 //! `stakes` says whether the ways of a decision communicate differently, and `origins` whether it
-//! reads something that is each rank's own. Both must be shown. `parameters` finds the decisions that
-//! keep a parameter in the loss, and `sources` knows where local values come from.
+//! reads something that is each rank's own. Both must be shown. `communication` knows which lines
+//! communicate, `parameters` finds the decisions that keep a parameter in the loss, and `sources` knows
+//! where local values come from.
 
 mod callees;
+mod communication;
 mod origins;
 mod parameters;
 mod sources;
@@ -55,6 +57,16 @@ impl Rank<'_> {
             .gap
             .map_or(self.execution.end.next, |gap| gap.next);
         ids(ROOT + 1..end.min(StepId::new(MOST_STEPS)))
+    }
+
+    /// The step that reads what a decision tests, which for a `case` is that of its `match`.
+    fn with_subject(self, step: StepId) -> StepId {
+        let (execution, own) = (self.execution, self.execution.statement(step));
+        let earlier = execution
+            .onward(execution.activation(step).steps.start)
+            .take_while(|&other| own.is_case && other < step);
+        let headers = earlier.filter(|&other| Some(execution.steps[other].line) == own.guard);
+        headers.last().unwrap_or(step)
     }
 
     /// The line that each run of a statement led to.
@@ -152,14 +164,15 @@ fn of_rank<'a>(ranks: &'a [Rank<'a>], rank: Rank<'a>, found: &mut IndexMap<Line,
         let Some(origin) = origin.filter(|origin| origins.can_vary(origin, &stake, &steps)) else {
             continue;
         };
-        let at = stake.line(at);
-        if came_out_alike(ranks, &at)
+        let is_alike = came_out_alike(ranks, &stake.line(at));
+        let at = stake.line(rank.execution.place(rank.with_subject(steps[0])));
+        if is_alike
             && !is_accepted(rank.job, &at)
             && !origin.at.iter().any(|line| is_accepted(rank.job, line))
         {
             let (kind, values) = (
                 rank.execution.statement(steps[0]).kind,
-                differing_values(ranks, &at, &origin),
+                differing_values(ranks, origin.at.as_ref().unwrap_or(&at), &origin),
             );
             found.insert(
                 at.clone(),

@@ -11,7 +11,7 @@ use super::stakes::{ways, within};
 use crate::evidence::chain::execution::StepId;
 use crate::evidence::chain::variables::Start;
 use crate::model::{Line, MarkKind};
-use crate::syntax::{Field, Flow, Path, WriteKind};
+use crate::syntax::{Field, Flow, Path, Statement, WriteKind};
 
 const MOST_VARIABLES: usize = 256;
 /// Stands for all modules, where a value is made from a model's `parameters()`.
@@ -179,6 +179,57 @@ impl Search<'_, '_> {
     }
 }
 
+/// The step that begins the first backward pass after a step, and the parts of the names of the
+/// parameters in it. There is none if the job allows for unused parameters.
+fn next_backward(rank: Rank<'_>, step: StepId) -> Option<(StepId, FxHashSet<&str>)> {
+    let (execution, log) = (rank.execution, rank.job.log(rank.trace)?);
+    let marks = log
+        .marks
+        .iter_enumerated()
+        .filter(|_| !log.setup.find_unused_parameters);
+    let mut later = marks.filter(|&(id, _)| execution.steps[execution.marked[id]].end > step);
+    later.find_map(|(id, mark)| match mark.kind {
+        MarkKind::Backward(graph) => {
+            let names = log.graphs[graph]
+                .parameters
+                .iter()
+                .flat_map(|name| name.split('.'));
+            Some((execution.marked[id], names.collect()))
+        }
+        _ => None,
+    })
+}
+
+/// A list of modules from which each turn of a loop calls the one that its target picks, and the step
+/// that begins the backward pass.
+pub fn picked_in_turn(rank: Rank, header: StepId) -> Option<(String, StepId)> {
+    let (statement, syntax) = (
+        rank.execution.statement(header),
+        &rank.execution.activation(header).syntax,
+    );
+    let body = within(syntax, statement, ways(statement)[0].clone());
+    let (list, _) = body
+        .flat_map(|own| &own.flow.lookups)
+        .find(|(list, index)| {
+            rank.execution.is_self(header, &list.name)
+                && statement.writes.iter().any(|write| write.path == *index)
+        })?;
+    // A module that is also used elsewhere may be kept in the loss there.
+    let is_use = |own: &&Statement| {
+        own.scope == statement.scope && own.flow.values.contains(list) && !statement.holds(own.line)
+    };
+    let (Some(Field::Attribute(name)), None) = (
+        list.fields.last(),
+        syntax.statements_in(1..=u32::MAX).iter().find(is_use),
+    ) else {
+        return None;
+    };
+    let (backward, names) = next_backward(rank, header)?;
+    names
+        .contains(name.as_str())
+        .then(|| (format!("each of `{name}`"), backward))
+}
+
 /// The module, and the step that begins the backward pass. `skipped` are the lines that the branch's
 /// first way would jump past.
 pub fn left_out<'a>(
@@ -187,24 +238,7 @@ pub fn left_out<'a>(
     skipped: Option<RangeInclusive<u32>>,
     origins: &mut Origins<'a>,
 ) -> Option<(String, StepId)> {
-    let (execution, log) = (
-        rank.execution,
-        rank.job
-            .log(rank.trace)
-            .filter(|log| !log.setup.find_unused_parameters)?,
-    );
-    let (backward, graph) = log
-        .marks
-        .iter_enumerated()
-        .find_map(|(id, mark)| match mark.kind {
-            MarkKind::Backward(graph)
-                if execution.marked[id] > branch
-                    || execution.steps[execution.marked[id]].end > branch =>
-            {
-                Some((execution.marked[id], graph))
-            }
-            _ => None,
-        })?;
+    let (execution, (backward, names)) = (rank.execution, next_backward(rank, branch)?);
     let (statement, activation) = (execution.statement(branch), execution.activation(branch));
     let [body, rest] = ways(statement);
     let went_in = execution
@@ -227,11 +261,6 @@ pub fn left_out<'a>(
     } else {
         within(&activation.syntax, statement, taken.clone()).find(|own| !own.writes.is_empty())?;
     }
-    let names = log.graphs[graph]
-        .parameters
-        .iter()
-        .flat_map(|name| name.split('.'))
-        .collect();
     let mut modules = |is_left_out: &dyn Fn(&Line) -> bool, with_other_way: bool| {
         let mut search = Search {
             rank,
@@ -279,5 +308,5 @@ pub fn left_out<'a>(
         .difference(&without)
         .next()
         .filter(|_| !without.contains(ALL) && !with.contains(ALL))?;
-    Some((module.clone(), backward))
+    Some((format!("`{module}`"), backward))
 }

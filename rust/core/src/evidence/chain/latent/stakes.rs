@@ -1,25 +1,15 @@
 //! Whether the ways of a decision communicate differently, the way that was not taken included.
 
-use std::cell::RefCell;
 use std::ops::RangeInclusive;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-
-use super::callees::{Function, functions_in, is_collective};
+use super::callees::is_collective;
+use super::communication::{CommunicatingLines, Communication, is_once_a_step};
 use super::origins::Origins;
 use super::{Rank, parameters};
 use crate::evidence::chain::execution::StepId;
-use crate::model::{CallRef, CallView, Line, Op, Role, Site, Text};
-use crate::syntax::{InLine, Invocation, Jump, Kind, ScopeId, Statement, Syntax};
+use crate::model::{CallRef, Line, Op, Role};
+use crate::syntax::{Jump, Kind, Path, Statement, Syntax};
 
-const MOST_CALL_DEPTH: usize = 4;
-/// These gather the weights of a sharded model.
-const OF_SHARDED_MODELS: [&str; 4] = [
-    "get_model_state_dict",
-    "get_state_dict",
-    "save_checkpoint",
-    "save_state",
-];
 /// An exception that is caught by one of these names ends a loop or a program on purpose.
 const NO_ACCIDENTS: [&str; 7] = [
     "AttributeError",
@@ -30,13 +20,6 @@ const NO_ACCIDENTS: [&str; 7] = [
     "SystemExit",
     "TypeError",
 ];
-
-/// A line that communicates, with a call that it was seen to make.
-#[derive(Clone)]
-pub struct Communication {
-    pub at: Line,
-    pub call: Option<CallRef>,
-}
 
 pub enum Stake {
     /// Only one way makes it.
@@ -89,9 +72,14 @@ impl Stake {
     }
 }
 
-/// DDP broadcasts in the first forward pass after a reduction, however many passes follow.
-fn is_once_a_step(call: CallView) -> bool {
-    call.op() == Op::Broadcast && call.site().is_within(Role::DdpForward)
+fn suppresses(statement: &Statement) -> bool {
+    statement.kind == Kind::With && statement.calls(|name| name == "suppress")
+}
+
+/// Whether the exceptions that a statement catches may come by accident.
+fn catches_accidents(handler: &Statement) -> bool {
+    let is_accident = |name: &Path| !NO_ACCIDENTS.contains(&&*name.name);
+    handler.reads.is_empty() || handler.reads.iter().any(is_accident)
 }
 
 /// The lines of the two ways of a branch. A way on the header's own line is in neither.
@@ -116,50 +104,14 @@ pub(super) fn within<'a>(
 
 pub(super) struct Stakes<'a> {
     rank: Rank<'a>,
-    /// Each line that made a collective, itself or through what it called.
-    seen: FxHashMap<Line, CallRef>,
-    executed: FxHashSet<Line>,
-    functions: FxHashMap<String, Vec<Function>>,
-    /// The answer for each function and depth that has been asked about.
-    communicating: RefCell<FxHashMap<(Text, ScopeId, usize), bool>>,
-    is_sharded: bool,
-    backward_communicates: bool,
+    lines: CommunicatingLines<'a>,
 }
 
 impl<'a> Stakes<'a> {
     pub fn new(rank: Rank<'a>) -> Self {
-        let (job, execution) = (rank.job, rank.execution);
-        let (mut seen, mut sites) = (FxHashMap::default(), FxHashSet::default());
-        for call in job
-            .trace(rank.trace)
-            .calls()
-            .filter(|call| sites.insert((call.site, call.group)))
-        {
-            let own = CallRef::new(rank.trace, call.id);
-            if !call.is_transfer() && job.group_of(own).ranks.len() > 1 {
-                for step in execution.outward(execution.maker(call.id)) {
-                    let known = seen.entry(execution.place(step)).or_insert(own);
-                    if is_once_a_step(job.call(*known)) && !is_once_a_step(call) {
-                        *known = own;
-                    }
-                }
-            }
-        }
-        let sites = &job.trace(rank.trace).stream.sites;
-        let executed: FxHashSet<Line> = rank.steps().map(|step| execution.place(step)).collect();
         Self {
             rank,
-            seen,
-            functions: functions_in(
-                job,
-                &crate::model::sorted(executed.iter().map(|line| line.file.clone())),
-            ),
-            communicating: RefCell::default(),
-            executed,
-            is_sharded: sites
-                .iter()
-                .any(|site| site.is_within(Role::Fsdp) || site.is_within(Role::ZeroReduction)),
-            backward_communicates: sites.iter().any(Site::is_by_wrapper),
+            lines: CommunicatingLines::new(rank),
         }
     }
 
@@ -167,86 +119,9 @@ impl<'a> Stakes<'a> {
         let statement = self.rank.execution.statement(step);
         matches!(statement.kind, Kind::Branch | Kind::Loop)
             || statement.is_try
+            || (suppresses(statement) && !self.rank.execution.steps[step].leaves_with)
             || statement.in_line.is_some()
             || statement.invocations.iter().any(is_collective)
-    }
-
-    /// A line that ran is judged by what it did, and any other by what it calls.
-    fn communication(
-        &self,
-        file: &Text,
-        statement: &Statement,
-        depth: usize,
-    ) -> Option<Communication> {
-        let at = Line {
-            file: file.clone(),
-            line: statement.line,
-        };
-        if self.executed.contains(&at) && (depth > 0 || statement.in_line.is_none())
-            || self.seen.contains_key(&at)
-        {
-            return self.seen.get(&at).map(|&call| Communication {
-                at,
-                call: Some(call),
-            });
-        }
-        let communicates = |call: &Invocation| {
-            is_collective(call)
-                || (call.function == "backward" && self.backward_communicates)
-                || (self.is_sharded && OF_SHARDED_MODELS.contains(&&*call.function))
-                || (depth < MOST_CALL_DEPTH && self.function_communicates(call, depth))
-        };
-        statement
-            .invocations
-            .iter()
-            .any(communicates)
-            .then_some(Communication { at, call: None })
-    }
-
-    /// For a function of the user's that is the only one of its name.
-    fn function_communicates(&self, call: &Invocation, depth: usize) -> bool {
-        // `torch.save` is not the user's `save`.
-        let fits = |function: &&Function| {
-            let receiver = call.receiver.as_ref();
-            receiver.is_none_or(|own| function.can_have_receiver && own.name != "torch")
-        };
-        let mut named = self
-            .functions
-            .get(&call.function)
-            .into_iter()
-            .flatten()
-            .filter(fits);
-        let (Some(Function { file, scope, .. }), None) = (named.next(), named.next()) else {
-            return false;
-        };
-        let key = (file.clone(), *scope, depth);
-        if let Some(&known) = self.communicating.borrow().get(&key) {
-            return known;
-        }
-        let syntax = self.rank.job.syntax(file);
-        let mut body = syntax
-            .statements_in(1..=u32::MAX)
-            .iter()
-            .filter(|own| own.scope == Some(*scope));
-        let answer = body.any(|own| self.communication(file, own, depth + 1).is_some());
-        self.communicating.borrow_mut().insert(key, answer);
-        answer
-    }
-
-    fn first_in(&self, step: StepId, lines: RangeInclusive<u32>) -> Option<Communication> {
-        let (activation, around) = (
-            self.rank.execution.activation(step),
-            self.rank.execution.statement(step),
-        );
-        let all: Vec<_> = within(&activation.syntax, around, lines)
-            .filter_map(|own| self.communication(&activation.file, own, 0))
-            .collect();
-        let repeats = |call| !is_once_a_step(self.rank.job.call(call));
-        all.iter()
-            .find(|own| own.call.is_some_and(repeats))
-            .or(all.iter().find(|own| own.call.is_some()))
-            .or(all.first())
-            .cloned()
     }
 
     /// The lines that a jump from within a statement leaves out.
@@ -313,7 +188,11 @@ impl<'a> Stakes<'a> {
 
     fn of_branch(&self, steps: &[StepId], origins: &mut Origins<'a>) -> Option<Stake> {
         let (step, branch) = (steps[0], self.rank.execution.statement(steps[0]));
-        let [body, rest] = ways(branch);
+        let [body, mut rest] = ways(branch);
+        if branch.is_case {
+            let whole = self.rank.execution.statement(self.rank.with_subject(step));
+            rest = *rest.start()..=whole.end;
+        }
         let both = [
             if body.is_empty() {
                 branch.header()
@@ -332,7 +211,7 @@ impl<'a> Stakes<'a> {
         {
             return None;
         }
-        let own = both.map(|lines| self.first_in(step, lines));
+        let own = both.clone().map(|lines| self.lines.first_in(step, lines));
         for side in 0..2 {
             let Some((jump, is_nested)) =
                 jumps[side].filter(|own| jumps[1 - side].is_none_or(|other| other.0 != own.0))
@@ -341,14 +220,15 @@ impl<'a> Stakes<'a> {
             };
             let past = own[1 - side]
                 .clone()
-                .or_else(|| self.first_in(step, self.skipped_lines(step, jump)));
+                .or_else(|| self.lines.first_in(step, self.skipped_lines(step, jump)));
             let leaves_for_good = jump != Some(Jump::Continue) && !branch.loops.is_empty();
             let past = past.or_else(|| {
-                self.seen
+                self.lines
+                    .seen
                     .values()
                     .max()
                     .filter(|_| jump.is_none())
-                    .and_then(|&call| self.at_call(call))
+                    .and_then(|&call| self.lines.at_call(call))
             });
             // A way that communicates before it jumps may be making up for what it leaves out.
             match (past, &own[side]) {
@@ -364,8 +244,10 @@ impl<'a> Stakes<'a> {
             }
         }
         match own {
+            [Some(only), None] if self.lines.calls_the_same(step, &only, both[1].clone()) => None,
+            [None, Some(only)] if self.lines.calls_the_same(step, &only, both[0].clone()) => None,
             [Some(only), None] | [None, Some(only)] => Some(Stake::Guards(only)),
-            _ if self.backward_communicates
+            _ if self.lines.backward_communicates
                 && own
                     .iter()
                     .flatten()
@@ -376,14 +258,7 @@ impl<'a> Stakes<'a> {
                     .filter(|own| own.0.is_some())
                     .map(|(jump, _)| self.skipped_lines(step, jump));
                 let (module, backward) = parameters::left_out(self.rank, step, skipped, origins)?;
-                let at = self.rank.execution.place(backward);
-                Some(Stake::Parameter {
-                    module,
-                    backward: Communication {
-                        call: self.seen.get(&at).copied(),
-                        at,
-                    },
-                })
+                Some(self.of_parameter(module, backward))
             }
             _ => None,
         }
@@ -394,13 +269,6 @@ impl<'a> Stakes<'a> {
         syntax
             .statement(at.line)
             .is_some_and(|own| own.calls(|name| name == "backward"))
-    }
-
-    fn at_call(&self, call: CallRef) -> Option<Communication> {
-        Some(Communication {
-            at: self.rank.job.user_frame(call)?.place(),
-            call: Some(call),
-        })
     }
 
     fn of_try(&self, step: StepId) -> Option<Stake> {
@@ -423,20 +291,16 @@ impl<'a> Stakes<'a> {
             .filter(|own| own.kind == Kind::Except && own.guard == attempt.guard);
         handlers.find_map(|handler| {
             let lines = handler.line..=handler.body_end;
-            let is_accident = handler.reads.is_empty()
-                || handler
-                    .reads
-                    .iter()
-                    .any(|name| !NO_ACCIDENTS.contains(&&*name.name));
             let jump = self.jump_in(step, lines.clone(), attempt.guard);
-            if !is_accident
+            if !catches_accidents(handler)
                 || jump.is_some_and(|own| own.0 == Some(Jump::Raise))
-                || self.first_in(step, lines).is_some()
+                || self.lines.first_in(step, lines).is_some()
             {
                 return None;
             }
-            let skipped = || self.first_in(step, self.skipped_lines(step, jump?.0));
+            let skipped = || self.lines.first_in(step, self.skipped_lines(step, jump?.0));
             let past = self
+                .lines
                 .first_in(step, body.clone())
                 .or_else(skipped)
                 .filter(|past| past.call.is_some())?;
@@ -467,20 +331,30 @@ impl<'a> Stakes<'a> {
     pub fn of(&self, steps: &[StepId], origins: &mut Origins<'a>) -> Option<Stake> {
         let (step, execution) = (steps[0], self.rank.execution);
         let (statement, file) = (execution.statement(step), &execution.activation(step).file);
-        let own = || self.communication(file, statement, 0);
+        let own = || self.lines.communication(file, statement, 0);
         let stake = match statement.kind {
             Kind::Branch => self.of_branch(steps, origins),
             Kind::Loop => {
                 let syntax = &execution.activation(step).syntax;
                 let body = within(syntax, statement, statement.line..=statement.body_end);
-                let mut all = body.filter_map(|own| self.communication(file, own, 0));
+                let mut all = body.filter_map(|own| self.lines.communication(file, own, 0));
                 let repeats = |call| !is_once_a_step(self.rank.job.call(call));
                 all.find(|own| own.call.is_some_and(repeats))
                     .map(Stake::Repeats)
+                    .or_else(|| self.of_modules_in_turn(step))
             }
             _ if statement.is_try => self.of_try(step),
-            _ if statement.in_line == Some(InLine::Loop)
-                && statement.invocations.iter().any(is_collective) =>
+            _ if suppresses(statement) => {
+                let past = self.lines.first_in(step, ways(statement)[0].clone());
+                let past = past.filter(|past| past.call.is_some() && catches_accidents(statement));
+                past.map(|past| Stake::Caught {
+                    handler: execution.place(step),
+                    past,
+                })
+            }
+            _ if statement.invocations.iter().any(|call| {
+                call.repeated_by.is_some() && self.lines.call_communicates(call, 0)
+            }) =>
             {
                 own().map(Stake::Repeats)
             }
@@ -491,6 +365,22 @@ impl<'a> Stakes<'a> {
         stake.filter(|stake| {
             !(matches!(stake, Stake::Repeats(_) | Stake::Skips { .. }) && self.is_joined(step))
         })
+    }
+
+    fn of_modules_in_turn(&self, header: StepId) -> Option<Stake> {
+        let (module, backward) = parameters::picked_in_turn(self.rank, header)?;
+        self.lines
+            .backward_communicates
+            .then(|| self.of_parameter(module, backward))
+    }
+
+    fn of_parameter(&self, module: String, backward: StepId) -> Stake {
+        let at = self.rank.execution.place(backward);
+        let call = self.lines.seen.get(&at).copied();
+        Stake::Parameter {
+            module,
+            backward: Communication { at, call },
+        }
     }
 
     fn needs_one_size(&self, call: CallRef) -> bool {

@@ -24,7 +24,11 @@ impl Origins<'_> {
         match aspect {
             Aspect::Length | Aspect::Size => any(&flow.counts, Aspect::Value)
                 .or_else(|| any(&flow.lengths, aspect))
-                .or_else(|| self.of_selection(step, flow)),
+                .or_else(|| self.of_selection(step, flow))
+                .or_else(|| {
+                    let mut makers = flow.makers.iter();
+                    makers.find_map(|name| self.of_items(self.call_of(step, name)?))
+                }),
             Aspect::Presence => match self.returned_by(step, flow) {
                 Some(first) => self.of_result(first, None, aspect),
                 None => None,
@@ -100,6 +104,7 @@ impl Origins<'_> {
                     .into_iter()
                     .find_map(|first| self.of_result(first, None, Aspect::Value))
             })
+            .or_else(|| self.as_seen(step, flow).filter(|_| flow.is_mask))
     }
 
     /// A list by rank is mostly a table of roles, and an array is data.
@@ -166,17 +171,20 @@ impl Origins<'_> {
     }
 
     fn of_calls(&mut self, step: StepId, flow: &Flow) -> Option<Origin> {
-        let has_generator = self
+        let generator = self
             .rank
             .execution
             .statement(step)
             .invocations
             .iter()
             .flat_map(|call| &call.arguments)
-            .any(|own| own.keyword.as_deref() == Some("generator"));
+            .find(|own| own.keyword.as_deref() == Some("generator"));
         let source = flow.callees.iter().find_map(|callee| {
-            let is_own_draw =
-                sources::is_draw(callee) && !has_generator && self.draws_alone(step, callee, flow);
+            let is_own_draw = sources::is_draw(callee)
+                && match generator {
+                    Some(given) => self.is_seeded_by_rank(step, given),
+                    None => self.draws_alone(step, callee, flow),
+                };
             sources::of_machine(callee).or(is_own_draw.then_some(Source::Random))
         });
         source.map(|source| self.here(step, source))

@@ -2,8 +2,7 @@
 
 use super::{Aspect, Origin, Origins, Source, part_for};
 use crate::evidence::chain::execution::StepId;
-use crate::evidence::chain::latent::stakes::within;
-use crate::syntax::{Flow, Jump, Path, Statement};
+use crate::syntax::{Field, Flow, Jump, Path, Statement};
 
 /// A library calls these with a batch.
 const BATCH_TAKERS: [&str; 5] = [
@@ -16,7 +15,7 @@ const BATCH_TAKERS: [&str; 5] = [
 
 impl Origins<'_> {
     /// The first step of the function of the user's that a step called by a name.
-    fn call_of(&self, step: StepId, callee: &str) -> Option<StepId> {
+    pub(super) fn call_of(&self, step: StepId, callee: &str) -> Option<StepId> {
         let execution = self.rank.execution;
         let name = callee.rsplit('.').next()?;
         let is_called = |&first: &StepId| {
@@ -91,33 +90,6 @@ impl Origins<'_> {
         })
     }
 
-    /// An iterator of the user's, such as a sampler or a generator, that decides when a loop ends.
-    pub(super) fn of_iterator(&mut self, header: StepId) -> Option<Origin> {
-        let execution = self.rank.execution;
-        let (statement, syntax) = (
-            execution.statement(header),
-            &execution.activation(header).syntax,
-        );
-        let leaves = |own: &Statement| matches!(own.jump, Some(Jump::Break | Jump::Return));
-        if statement.calls(|name| ["zip", "islice"].contains(&name))
-            || within(syntax, statement, statement.line..=statement.body_end).any(leaves)
-        {
-            return None;
-        }
-        let yields = |own: &Statement| own.returns && own.jump.is_none();
-        execution.callees(header, header + 1).find_map(|first| {
-            let name = &execution.function(first)?.name;
-            let last = execution.onward(first).last()?;
-            if name != "__iter__" && !statement.calls(|called| called == name) {
-                None
-            } else if yields(execution.statement(last)) {
-                self.of_control(first, last, &yields)
-            } else {
-                self.of_result(first, None, Aspect::Length)
-            }
-        })
-    }
-
     pub(super) fn of_parameter(
         &mut self,
         step: StepId,
@@ -126,7 +98,23 @@ impl Origins<'_> {
     ) -> Option<Origin> {
         let execution = self.rank.execution;
         let (caller, function) = (execution.activation(step).caller, execution.function(step)?);
-        match execution.argument(step, &path.name) {
+        let argument = execution.argument(step, &path.name);
+        let mut given = execution
+            .statement(caller)
+            .invocations
+            .iter()
+            .flat_map(|call| &call.arguments);
+        // A parameter with a default need not be in the dictionary.
+        if let Some(dictionary) = given.find_map(|own| own.unpacked.as_ref())
+            && argument.is_none_or(|own| own.unpacked.is_some())
+            && !execution.is_self(step, &path.name)
+        {
+            let mut entry = dictionary.clone();
+            entry.fields.push(Field::Key(path.name.clone()));
+            let is_given = aspect == Aspect::Value && !function.optional.contains(&path.name);
+            return is_given.then(|| self.of_path(caller, &entry, aspect))?;
+        }
+        match argument {
             Some(argument) if argument.path.is_some() => {
                 self.of_path(caller, argument.path.as_ref()?, aspect)
             }

@@ -3,6 +3,7 @@
 
 mod expressions;
 mod functions;
+mod loops;
 mod random;
 mod variables;
 
@@ -14,7 +15,7 @@ use super::sources;
 use super::stakes::{Stake, within};
 use crate::evidence::chain::execution::StepId;
 use crate::model::{Line, Op, Role, Site, TraceId, Value};
-use crate::syntax::{Flow, Kind, Path, Statement, Write};
+use crate::syntax::{Field, Flow, Kind, Path, Statement, Write};
 
 // Each variable that is followed costs a pass over the steps before it.
 const MOST_STEPS_SCANNED: usize = 8_000_000;
@@ -75,7 +76,8 @@ fn is_same_variable(a: &Path, b: &Path) -> bool {
         || (a.name == b.name && a.fields.starts_with(&b.fields) && a.name != "self")
 }
 
-/// The part of a tuple that a statement gives to one of its targets.
+/// The part of a tuple that a statement gives to one of its targets, or the entry of a dictionary
+/// that the path goes on to.
 pub(super) fn part_for<'f>(
     flow: &'f Flow,
     assignment: &Statement,
@@ -90,8 +92,16 @@ pub(super) fn part_for<'f>(
             Some(&flow.parts[index])
         }
         _ if targets.len() > 1 && !flow.parts.is_empty() => None,
-        _ => Some(flow),
+        _ => Some(entry_for(flow, path).unwrap_or(flow)),
     }
+}
+
+fn entry_for<'f>(flow: &'f Flow, path: &Path) -> Option<&'f Flow> {
+    let [Field::Key(key)] = &path.fields[..] else {
+        return None;
+    };
+    let entry = flow.entries.iter().find(|(name, _)| name == key);
+    entry.map(|(_, flow)| flow)
 }
 
 impl<'a> Origins<'a> {
@@ -147,10 +157,13 @@ impl<'a> Origins<'a> {
                     .flat_map(|call| call.arguments.iter().take(2));
                 arguments.find_map(|argument| self.of_flow(step, &argument.flow, Aspect::Size))
             }
-            Stake::Repeats(_) if statement.kind != Kind::Loop || !statement.writes.is_empty() => {
-                self.of_flow(step, &statement.flow, Aspect::Length)
-                    .or_else(|| self.of_iterator(step))
+            Stake::Repeats(_) if statement.kind != Kind::Loop => {
+                let calls = statement.invocations.iter();
+                let mut repeated = calls.filter_map(|call| call.repeated_by.as_deref());
+                self.of_flow(step, repeated.next()?, Aspect::Length)
             }
+            Stake::Repeats(_) => self.of_turns(step),
+            Stake::Parameter { .. } if statement.kind == Kind::Loop => self.of_turns(step),
             _ => self.of_decision(step),
         }
     }
@@ -213,6 +226,7 @@ impl<'a> Origins<'a> {
     }
 
     pub fn of_decision(&mut self, step: StepId) -> Option<Origin> {
+        let step = self.rank.with_subject(step);
         let (statement, at) = (
             self.rank.execution.statement(step),
             self.rank.execution.place(step),
@@ -250,19 +264,17 @@ impl<'a> Origins<'a> {
                 .collect::<Option<Vec<_>>>()?
                 .pop();
         }
-        let seen = flow
-            .values
-            .iter()
-            .chain(&flow.measured)
-            .find(|path| self.was_seen_to_differ(&at, path));
-        match seen {
-            Some(path) => Some(Origin {
-                source: Source::Differs(path.to_string()),
-                at: None,
-                decided_at: None,
-            }),
-            None => self.of_flow(step, flow, Aspect::Value),
-        }
+        self.as_seen(step, flow)
+            .or_else(|| self.of_flow(step, flow, Aspect::Value))
+    }
+
+    /// An operand whose recorded values differ between the ranks.
+    fn as_seen(&self, step: StepId, flow: &Flow) -> Option<Origin> {
+        let at = self.rank.execution.place(step);
+        let mut read = flow.values.iter().chain(&flow.measured);
+        let path = read.find(|path| self.was_seen_to_differ(&at, path))?;
+        // It may only be given to a function that shares it.
+        (!self.shares(step, false)).then(|| self.here(step, Source::Differs(path.to_string())))
     }
 
     /// An integer that never changes is a rank's role, and no data.

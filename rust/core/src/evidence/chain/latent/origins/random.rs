@@ -4,7 +4,7 @@ use super::{Aspect, Origins};
 use crate::evidence::chain::execution::{ROOT, StepId, ids};
 use crate::evidence::chain::latent::sources;
 use crate::model::Role;
-use crate::syntax::{Flow, WriteKind};
+use crate::syntax::{Argument, Flow, WriteKind};
 
 impl Origins<'_> {
     /// Whether the generator was never seeded, or was seeded by the rank.
@@ -56,6 +56,22 @@ impl Origins<'_> {
             Some(None) => !self.may_be_seeded_unseen(),
             None => false,
         }
+    }
+
+    /// A generator of torch's that was never seeded is the same on all ranks.
+    pub(super) fn is_seeded_by_rank(&mut self, step: StepId, generator: &Argument) -> bool {
+        let execution = self.rank.execution;
+        let writes = generator
+            .path
+            .iter()
+            .flat_map(|path| execution.writes(step, path).steps);
+        let mut steps = std::iter::once(step).chain(writes.map(|(write, _)| write));
+        let seeding = steps.find_map(|own| {
+            let mut calls = execution.statement(own).invocations.iter();
+            let call = calls.find(|call| call.function == "manual_seed")?;
+            Some((own, call.arguments.first()?))
+        });
+        seeding.is_some_and(|(own, seed)| self.of_flow(own, &seed.flow, Aspect::Rank).is_some())
     }
 
     fn may_be_seeded_unseen(&self) -> bool {

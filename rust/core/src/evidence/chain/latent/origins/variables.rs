@@ -147,6 +147,11 @@ impl Origins<'_> {
         if aspect == Aspect::Size && self.is_resized_after_sharing(earliest, reader, path) {
             return None;
         }
+        if aspect == Aspect::Length
+            && let Some(origin) = self.of_keys(&writes)
+        {
+            return Some(origin);
+        }
         let shared = self
             .last_shared(earliest, reader, path)
             .filter(|_| aspect == Aspect::Value);
@@ -247,7 +252,10 @@ impl Origins<'_> {
             });
             let is_of_it = statement.writes.iter().any(|write| write.path == *path)
                 && execution.callees(step, step + 1).next().is_none();
-            let is_filled = fills && is_of_it && matches!(aspect, Aspect::Value | Aspect::Size);
+            let is_of_length = aspect == Aspect::Length && statement.calls(|name| name == "extend");
+            let is_filled = fills
+                && is_of_it
+                && (is_of_length || matches!(aspect, Aspect::Value | Aspect::Size));
             let filling = statement
                 .invocations
                 .iter()
@@ -280,6 +288,16 @@ impl Origins<'_> {
                 && statement.writes.len() > 1;
             let is_zipped =
                 statement.calls(|name| name == "zip") && statement.calls(|name| name == "range");
+            let generator = execution
+                .callees(step, step + 1)
+                .find(|&first| self.yield_in(first).is_some());
+            // The targets of a loop over a generator of the user's are what that yields.
+            if let Some(first) = generator
+                && !statement.calls(|name| ["enumerate", "zip"].contains(&name))
+                && let Some(origin) = self.of_result(first, Some((statement, path)), aspect)
+            {
+                return Some(origin);
+            }
             // A loader whose batches are tested for `None` may hand out none.
             let is_whole_batch = aspect == Aspect::Presence && statement.kind == Kind::Loop;
             if is_counter
