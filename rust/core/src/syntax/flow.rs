@@ -10,12 +10,11 @@ const MOST_PARTS: usize = 32;
 /// These look at how large a thing is, and not at what it holds.
 const SIZES: [&str; 5] = ["len", "numel", "shape", "size", "nelement"];
 /// These look at neither.
-const KINDS: [&str; 15] = [
+const KINDS: [&str; 14] = [
     "device",
     "dim",
     "dtype",
     "empty_like",
-    "grad",
     "hasattr",
     "is_cuda",
     "is_tensor",
@@ -46,12 +45,16 @@ const SELECTING: [&str; 6] = [
     "unique",
 ];
 /// The first thing that they are given is the length of their result.
-const FACTORIES: [&str; 2] = ["rand", "randn"];
+const FACTORIES: [&str; 5] = ["empty", "ones", "rand", "randn", "zeros"];
 /// Their result is as long as what they are given.
 const SAME_LENGTH: &str = "DataLoader Subset TensorDataset as_tensor cat clone contiguous cpu cuda detach enumerate flatten float \
-    from_numpy items iter keys list long reversed sorted split stack tensor to tolist tqdm tuple values zip";
+    from_numpy items iter keys list long reshape reversed sorted split stack tensor to tolist tqdm tuple values view zip";
 
 #[derive(Clone, Debug, Default)]
+#[expect(
+    clippy::struct_excessive_bools,
+    reason = "any of them can hold with any other"
+)]
 pub(crate) struct Flow {
     /// Its value depends on their values.
     pub values: Vec<Path>,
@@ -74,7 +77,10 @@ pub(crate) struct Flow {
     pub callees: Vec<String>,
     /// Its outermost operation is a comparison.
     pub is_mask: bool,
+    /// Its outermost operation is a call.
+    pub is_call: bool,
     pub has_and: bool,
+    pub reads_gradient: bool,
     /// It has `%` or `//`.
     pub divides: bool,
     /// Of each element, if it is a tuple.
@@ -98,13 +104,18 @@ fn field<'t>(node: Node<'t>, name: &str) -> Option<Node<'t>> {
 }
 
 fn is_mask(node: Node) -> bool {
-    let mut inward = std::iter::successors(Some(node), |node| {
+    let mut pending = vec![node];
+    while let Some(node) = pending.pop() {
         let is_logic = ["parenthesized_expression", "unary_operator"].contains(&node.kind())
-            || field(*node, "operator")
+            || field(node, "operator")
                 .is_some_and(|operator| ["&", "|"].contains(&operator.kind()));
-        node.named_child(0).filter(|_| is_logic)
-    });
-    inward.any(|node| node.kind() == "comparison_operator")
+        if node.kind() == "comparison_operator" {
+            return true;
+        } else if is_logic {
+            pending.extend(children(node));
+        }
+    }
+    false
 }
 
 impl Expressions<'_> {
@@ -149,6 +160,7 @@ impl Expressions<'_> {
     pub(super) fn flow_of_part(&self, node: Node) -> Flow {
         let mut flow = Flow {
             is_mask: is_mask(node),
+            is_call: node.kind() == "call",
             ..Flow::default()
         };
         self.add_value(node, &mut flow, 0);
@@ -205,6 +217,9 @@ impl Expressions<'_> {
         };
         let parts = match node.kind() {
             "lambda" => return,
+            _ if ["grad", "clip_grad_norm_"].contains(&&*name) => {
+                return flow.reads_gradient = true;
+            }
             _ if KINDS.contains(&&*name) => return,
             _ if SIZES.contains(&&*name) => {
                 let measured = object.or_else(|| field(node, "arguments")?.named_child(0));
@@ -335,6 +350,14 @@ impl Expressions<'_> {
                         .unwrap_or_default();
                     flow.lengths.extend(first.measured);
                     return flow.counts.extend(first.values);
+                } else if name == "bincount" {
+                    let is_least = |own: &Node| {
+                        field(*own, "name").is_some_and(|name| self.text(name) == "minlength")
+                    };
+                    let least = children(arguments).into_iter().find(is_least);
+                    return flow
+                        .counts
+                        .extend(self.values_of(least.unwrap_or(node), depth));
                 } else if SELECTING.contains(&&*name) {
                     return flow.counts.extend(self.values_of(node, depth));
                 } else if !SAME_LENGTH.split_whitespace().any(|known| known == name) {

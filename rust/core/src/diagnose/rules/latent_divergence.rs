@@ -98,6 +98,7 @@ fn source(source: &Source) -> String {
         Source::Batch => "the rank's own batch",
         Source::Row => "the rank's own part of an array",
         Source::Loss => "the rank's own loss",
+        Source::Gradient => "gradients that have not yet been reduced",
         Source::Random | Source::Rank => "random numbers that each rank draws for itself",
         Source::Clock => "the rank's own clock",
         Source::File => "a file, which the ranks may see at different times",

@@ -11,7 +11,7 @@ use super::stakes::{ways, within};
 use crate::evidence::chain::execution::StepId;
 use crate::evidence::chain::variables::Start;
 use crate::model::{Line, MarkKind};
-use crate::syntax::{Field, Flow, Path, Statement, WriteKind};
+use crate::syntax::{Field, Flow, Jump, Path, Statement, WriteKind};
 
 const MOST_VARIABLES: usize = 256;
 /// Stands for all modules, where a value is made from a model's `parameters()`.
@@ -228,6 +228,33 @@ pub fn picked_in_turn(rank: Rank, header: StepId) -> Option<(String, StepId)> {
     names
         .contains(name.as_str())
         .then(|| (format!("each of `{name}`"), backward))
+}
+
+/// The same for a function whose result is the whole loss, and which one way leaves with a new tensor.
+pub fn detached(rank: Rank, branch: StepId, origins: &Origins) -> Option<(String, StepId)> {
+    let execution = rank.execution;
+    let (statement, activation) = (execution.statement(branch), execution.activation(branch));
+    let is_leaf = |own: &&Statement| {
+        let mut arguments = own.invocations.iter().flat_map(|call| &call.arguments);
+        own.jump == Some(Jump::Return)
+            && own.guard == Some(statement.line)
+            && own.flow.values.iter().all(|path| path.name == "torch")
+            && arguments.any(|own| own.is_true && own.keyword.as_deref() == Some("requires_grad"))
+    };
+    within(
+        &activation.syntax,
+        statement,
+        statement.line..=statement.end,
+    )
+    .find(is_leaf)?;
+    let (backward, _) = next_backward(rank, branch)?;
+    let loss = execution.statement(backward).flow.values.first()?;
+    let [(made, _)] = execution.writes(backward, loss).steps[..] else {
+        return None;
+    };
+    let flow = &execution.statement(made).flow;
+    let is_whole = flow.is_call && origins.returned_by(made, flow) == Some(activation.steps.start);
+    is_whole.then(|| ("the model".into(), backward))
 }
 
 /// The module, and the step that begins the backward pass. `skipped` are the lines that the branch's

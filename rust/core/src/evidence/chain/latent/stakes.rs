@@ -257,7 +257,8 @@ impl<'a> Stakes<'a> {
                 let skipped = jumps[0]
                     .filter(|own| own.0.is_some())
                     .map(|(jump, _)| self.skipped_lines(step, jump));
-                let (module, backward) = parameters::left_out(self.rank, step, skipped, origins)?;
+                let (module, backward) = parameters::detached(self.rank, step, origins)
+                    .or_else(|| parameters::left_out(self.rank, step, skipped, origins))?;
                 Some(self.of_parameter(module, backward))
             }
             _ => None,

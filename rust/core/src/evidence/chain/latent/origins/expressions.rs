@@ -4,6 +4,7 @@ use super::{Aspect, Origin, Origins, Source};
 use crate::evidence::chain::execution::StepId;
 use crate::evidence::chain::latent::sources;
 use crate::evidence::chain::variables::Start;
+use crate::model::MarkKind;
 use crate::syntax::{Flow, InLine, Kind, Path, Statement, Strided};
 
 /// How many names an array is followed through.
@@ -84,6 +85,9 @@ impl Origins<'_> {
         if is_over_batches {
             return Some(self.here(step, Source::Batch));
         }
+        if flow.reads_gradient && self.is_before_reduction(step) {
+            return Some(self.here(step, Source::Gradient));
+        }
         if flow.lookups.iter().any(|(table, index)| {
             sources::names_the_rank(&index.to_string()) && self.is_array(step, table, MOST_VIEWS)
         }) {
@@ -105,6 +109,25 @@ impl Origins<'_> {
                     .find_map(|first| self.of_result(first, None, Aspect::Value))
             })
             .or_else(|| self.as_seen(step, flow).filter(|_| flow.is_mask))
+    }
+
+    /// Whether the rank has made no call from the start of its last backward pass to a step.
+    fn is_before_reduction(&self, step: StepId) -> bool {
+        let (execution, Some(log)) = (self.rank.execution, self.rank.job.log(self.rank.trace))
+        else {
+            return false;
+        };
+        let mut passes = log
+            .marks
+            .iter_enumerated()
+            .filter(|(_, mark)| matches!(mark.kind, MarkKind::Backward(_)));
+        let last = passes.rfind(|&(id, _)| execution.marked[id] < step);
+        last.is_some_and(|(id, _)| {
+            let since = execution.marked[id]..execution.steps[step].end;
+            !log.call_positions
+                .indices()
+                .any(|call| since.contains(&execution.maker(call)))
+        })
     }
 
     /// A list by rank is mostly a table of roles, and an array is data.

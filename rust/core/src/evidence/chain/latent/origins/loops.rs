@@ -61,10 +61,29 @@ impl Origins<'_> {
                 .rev()
                 .find(|&own| execution.is_at(own, &header))
         });
-        self.of_control(first, last, &yields).or_else(|| {
-            let headers: Vec<StepId> = self.may_scan(last).then(|| headers.collect())?;
-            headers.into_iter().find_map(|header| self.of_turns(header))
-        })
+        let (syntax, scope) = (
+            &execution.activation(last).syntax,
+            execution.statement(last).scope,
+        );
+        let ends = |own: &Statement| {
+            own.scope == scope && matches!(own.jump, Some(Jump::Break | Jump::Return))
+        };
+        let skips = |own: &Statement| {
+            own.scope == scope && (yields(own) || own.jump == Some(Jump::Continue))
+        };
+        // One that goes on until it has enough makes up for what it skips.
+        let is_while = |&line: &u32| {
+            syntax
+                .statement(line)
+                .is_some_and(|own| own.writes.is_empty())
+        };
+        let makes_up =
+            around.iter().any(is_while) || syntax.statements_in(1..=u32::MAX).iter().any(ends);
+        self.of_control(first, last, &|own| ends(own) || (skips(own) && !makes_up))
+            .or_else(|| {
+                let headers: Vec<StepId> = self.may_scan(last).then(|| headers.collect())?;
+                headers.into_iter().find_map(|header| self.of_turns(header))
+            })
     }
 
     /// A dictionary that began empty, and has only keys that are the rank's own.

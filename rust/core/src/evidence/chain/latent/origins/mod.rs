@@ -26,6 +26,7 @@ pub enum Source {
     Differs(String),
     Batch,
     Loss,
+    Gradient,
     Random,
     Clock,
     File,
@@ -194,7 +195,7 @@ impl<'a> Origins<'a> {
             // A file that is looked for once, as a checkpoint is, is mostly there for all or for none.
             Source::File => steps.len() > 1 || self.writes_the_file(steps[0], stake),
             Source::Exception | Source::Row => steps.len() > 1,
-            Source::Batch | Source::Loss => {
+            Source::Batch | Source::Loss | Source::Gradient => {
                 let first = |trace: TraceId| {
                     job.log(trace)
                         .and_then(|log| log.numbers.losses.first())
