@@ -38,7 +38,7 @@ pub fn last_words(facts: &JobFacts) -> Option<String> {
 pub fn what_follows(facts: &JobFacts) -> Option<String> {
     if facts.is_started_again {
         return Some(
-            "the log goes on with a later start of the job, which shows no failure".into(),
+            "a launcher's start-up message follows, so there may be a later start, which shows no failure".into(),
         );
     }
     let ending = super::sides::how_it_ended(facts.much_later_error.as_ref()?);

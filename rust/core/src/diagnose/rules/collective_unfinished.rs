@@ -74,8 +74,9 @@ const MAY_LACK_MEMBERS: Remedy = Remedy {
 
 const FIRST_CALL: Remedy = Remedy {
     heading: "All timed out in the group's first call",
-    help: "nothing has yet passed between these GPUs: run nccl-tests on them, and see whether \
-        NCCL_P2P_DISABLE=1 on one host, or NCCL_IB_DISABLE=1 across hosts, gets past it",
+    help: "this was the group's first call, so these GPUs may not reach each other: run nccl-tests on \
+        them, and see whether NCCL_P2P_DISABLE=1 on one host, or NCCL_IB_DISABLE=1 across \
+        hosts, gets past it",
     example: "",
 };
 

@@ -115,6 +115,24 @@ fn raises_after_its_exit(fact: &Fact, earlier: &[Fact], ends: &Ends, start: usiz
         .is_some_and(|before| before.iter().any(is_other))
 }
 
+/// An error ends a process once. `facts` reach from a rank's first such error to another, which
+/// counts unless a launcher only quotes it.
+fn ends_it_again(facts: &[Fact]) -> bool {
+    let [first, between @ .., before, last] = facts else {
+        return false;
+    };
+    let (What::Raised(a), What::Raised(b)) = (&first.what, &last.what) else {
+        return false;
+    };
+    let is_exit = |fact: &Fact| matches!(fact.what, What::Exited(_));
+    let is_quoted = last.who.rank.is_none()
+        || (is_exit(before) && before.who.rank == last.who.rank && last.who.pid.is_some());
+    !is_quoted
+        && a.message.lines().next() != b.message.lines().next()
+        && !is_communication_error(&b.name, &b.message)
+        && between.iter().chain([before]).any(is_exit)
+}
+
 /// A job does not train on for long once an error has ended a rank. Its peers can only time out.
 fn follows_more_training(fact: &Fact, fatal: &Traceback) -> bool {
     let What::Raised(own) = &fact.what else {
@@ -137,7 +155,11 @@ fn starts(facts: &[Fact]) -> Vec<(usize, u32)> {
         let first = end(fact).map(|end| *ends.entry(end).or_insert(index));
         let next = match first {
             _ if fatal.is_some_and(|fatal| follows_more_training(fact, fatal)) => Some((index, 0)),
-            _ if raises_after_its_exit(fact, &facts[start..index], &ends, start) => {
+            _ if raises_after_its_exit(fact, &facts[start..index], &ends, start)
+                || first.is_some_and(|first| {
+                    first >= start && ends_it_again(&facts[first..=index])
+                }) =>
+            {
                 let after_launcher = facts[..index].iter().rposition(is_by_launcher);
                 after_launcher.map(|last| (last + 1, 0))
             }

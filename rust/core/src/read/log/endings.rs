@@ -381,7 +381,7 @@ fn by_launchers(
     traces: &mut BTreeMap<Rank, Trace>,
     left: &mut Vec<Unranked>,
 ) {
-    let mut unexplained = None;
+    let (mut unexplained, mut stopped) = (None, None);
     let exits = facts
         .iter()
         .enumerate()
@@ -430,6 +430,9 @@ fn by_launchers(
             None if left.is_empty() && !matches!(ending, Ending::Signalled { .. }) => {
                 unexplained.get_or_insert(unranked(fact, ending));
             }
+            None if matches!(fact.what, What::Exited(_)) => {
+                stopped.get_or_insert(unranked(fact, ending));
+            }
             None => {}
         }
     }
@@ -442,4 +445,7 @@ fn by_launchers(
         known.any(|ending| ending.is_own_failure() || (is_weak && ending.is_secondary()))
     });
     left.extend(unexplained);
+    if left.is_empty() && traces.values().all(|trace| trace.ending.is_none()) {
+        left.extend(stopped);
+    }
 }

@@ -148,3 +148,22 @@ fn tracebacks_are_not_counted_as_processes() {
     assert!(said("").contains("KeyError was raised 2 times"));
     assert!(said("(Engine pid=7) ").contains("process 7 raised KeyError"));
 }
+
+#[test]
+fn a_rank_whose_error_ends_it_again_is_of_another_run() {
+    let run = |message: &str, exited: u32| {
+        traceback("[rank0]: ", &format!("KeyError: {message}")) + &summary(&[(exited, 1)])
+    };
+    let said = text(&report(&(run("'first'", 1) + &run("'second'", 2))));
+    assert!(
+        said.contains("'second'") && !said.contains("'first'"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_launcher_that_saw_only_a_signal_shows_a_stop() {
+    let log =
+        "[launch.py:325:sigkill_handler] ['python', 'train.py'] exits with return code = -15\n";
+    assert!(text(&assert_verdict(log, "job-cancelled", &[], &[])).contains("SIGTERM"));
+}
