@@ -94,3 +94,14 @@ def test_every_path_must_give_a_run(tmp_path, other):
     os.truncate(tmp_path / "cut-short.tgz", (tmp_path / "cut-short.tgz").stat().st_size // 2)
     done = tracediff("check", TRACES / "healthy", tmp_path / other)
     assert done.returncode == (1 if other == "hang.tar.xz" else 2), done.stdout
+
+
+@pytest.mark.parametrize("damage", ["cut", "missing"])
+def test_a_run_that_lacks_part_of_a_rank_is_not_compared(tmp_path, damage):
+    (file,) = shutil.copytree(TRACES / "healthy", tmp_path / "run").rglob("rank1*.tdj")
+    if damage == "cut":
+        file.write_bytes(file.read_bytes()[: file.stat().st_size * 3 // 4])
+    else:
+        file.unlink()
+    done = tracediff("diff", TRACES / "healthy", tmp_path / "run")
+    assert done.returncode == 2 and "rank 1 is missing or cut short" in done.stderr

@@ -45,9 +45,13 @@ FAULTS = {
     "start": ({"setup": "net[2].weight.data.mul_(1.01)\nmodel = DDP(net)"}, (0, "weights", "2.weight")),
     "module": ({"setup": "net[3].eps = 0.1\nmodel = DDP(net)"}, (0, "forward", "3")),
     "rate": ({"setup": "model, rate = DDP(net), 0.1"}, (0, "optimizer", "0.weight")),
+    "clipping": (
+        {"setup": "model = DDP(net)", "before_step": "nn.utils.clip_grad_norm_(net.parameters(), 0.01)"},
+        (0, "clipping", "4.bias"),
+    ),
     "late": (
         {"setup": "model = DDP(net)", "before_step": "net[4].weight.grad.mul_(1 + 2 * (step == 2))"},
-        (2, "gradients", "4.weight"),
+        (2, "clipping", "4.weight"),
     ),
 }
 
@@ -162,3 +166,17 @@ def test_a_pipeline_that_clips_each_stage_alone_differs_at_clipping(ranks):
     first = comparison.first_difference
     assert (first.step, first.stage) == (0, "clipping"), str(comparison)
     assert not comparison.numbers.filter(stage="forward", step=0)["differs"].any()
+
+
+def test_a_file_that_is_cut_short_does_not_pass(tmp_path):
+    (file,) = shutil.copytree(TRACES / "one-rank", tmp_path / "cut").glob("*.tdn")
+    file.write_bytes(file.read_bytes()[:-10])
+    comparison = tracediff.diff(TRACES / "one-rank", tmp_path / "cut")
+    assert comparison.differ is None and "a file of AFTER is cut short" in comparison.summary
+
+
+def test_a_large_mean_does_not_hide_a_difference(ranks):
+    setup = "net[1] = nn.Sequential(nn.ReLU(), nn.Dropout({}))"
+    runs = [ranks(program(job(setup.format(share)), init=False), 1, {"numbers": True}) for share in (0, 0.3)]
+    first = tracediff.diff(*(own.succeed().traces for own in runs)).first_difference
+    assert first.names[0] == "1.1" and first.relative_error > 0.15

@@ -105,6 +105,19 @@ dist.barrier()
     assert "error[" not in job.output().partition("the job went on")[2], job.output()
 
 
+def test_a_rank_that_polls_a_call_waits_for_it(ranks):
+    body = """
+    dist.all_reduce(x)
+    if rank == 1:
+        time.sleep(1e6)
+    work = dist.all_reduce(x, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.05)
+    """
+    report = ranks(program(body)).report()
+    assert verdict(report) == [("rank-stuck", [1])], str(report)
+
+
 def test_a_long_wait_for_a_rank_whose_record_just_stops_is_not_called_short(ranks):
     job = ranks(
         program(f"dist.barrier()\nif rank == 1:\n    os.kill(os.getpid(), {int(signal.SIGSTOP)})\ndist.barrier()")

@@ -82,6 +82,7 @@ def page(result: NumbersResult) -> str:
         "comparison.html",
         result=result,
         stages=facts["stages"],
+        stages_heading=comparison.stages_heading(result),
         results=comparison.RESULTS,
         panels=[panel for panel in panels if panel is not None],
         size=(_WIDTH, _HEIGHT),

@@ -198,6 +198,24 @@ impl Analysis {
         {
             return Err(Error::NothingToCompare(empty.report.run_id.clone()));
         }
+        // In a run that went well, what a record lacks would pass for a change, or hide one.
+        for own in [baseline, self]
+            .into_iter()
+            .filter(|own| own.report.status == Status::Ok)
+        {
+            let is_whole = |rank| {
+                own.job
+                    .trace_of(rank)
+                    .is_some_and(|id| !own.job.trace(id).limits.cut)
+            };
+            let mut ranks = baseline.job.trace_ids().map(|id| baseline.job.rank(id));
+            if let Some(rank) = ranks
+                .find(|&rank| !is_whole(rank))
+                .filter(|_| baseline.job.world_size == self.job.world_size)
+            {
+                return Err(Error::IncompleteRun(own.report.run_id.clone(), rank));
+            }
+        }
         match (baseline.job.world_size, self.job.world_size) {
             (before, after) if before == after => Ok(()),
             (Some(before), Some(after)) => Err(Error::OtherWorldSize(before, after)),

@@ -32,6 +32,9 @@ pub enum Error {
     /// The run with this id is to be compared with another, and is empty.
     #[error("run {0} holds no rank to compare")]
     NothingToCompare(String),
+    /// The run with this id is to be compared with another, and lacks all or part of this rank.
+    #[error("cannot compare run {0}: the file of its rank {1} is missing or cut short")]
+    IncompleteRun(String, u32),
     /// Two runs that are to be compared have these world sizes.
     #[error("cannot compare a run of {0} ranks with one of {1}")]
     OtherWorldSize(u32, u32),

@@ -93,12 +93,18 @@ fn measured(key: usize, fit: Fit, sides: [&[Piece]; 2]) -> Measured {
         ),
         (one, other) => (f64::from(u8::from(one != other)), 1.0),
     };
+    let is_of_rows =
+        matches!(first.entry.stage, Stage::Inputs | Stage::Forward) && !has_nan(&a) && !has_nan(&b);
     Measured {
         key,
         norms: [a.norm(), b.norm()],
         distance,
         scale,
-        error: distance / scale,
+        error: if is_of_rows {
+            (distance / scale).max(a.relative_distance_without_mean(&b))
+        } else {
+            distance / scale
+        },
         tolerance: f64::INFINITY,
         ratio: (factor, a.scaled(factor).distance(&b) / b.size()),
         elements: fit.elements,

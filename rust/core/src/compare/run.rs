@@ -126,6 +126,10 @@ impl Run {
         Ok(Self { ranks, steps })
     }
 
+    pub fn is_cut(&self) -> bool {
+        self.ranks.iter().any(|rank| rank.numbers.is_cut)
+    }
+
     pub fn of_step(&self, number: u32) -> impl Iterator<Item = &SummarisedStep> {
         self.ranks.iter().filter_map(move |rank| rank.step(number))
     }

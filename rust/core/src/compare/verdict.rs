@@ -57,11 +57,16 @@ fn of_backward<'a>(pair: &'a StepPair, keys: &'a Keys) -> Option<Found<'a>> {
     // Clipping hides a wrong factor. With no change in between, there is nothing that could.
     let may_be_hidden =
         pair.gradient_edits != [Some(0); 2] || pair.of_stage(keys, Stage::Clipping).is_empty();
+    let after_backward = pair.of_stage(keys, Stage::Gradients);
+    let is_alike =
+        |row: &Measured| row.is_judged() && !row.differs() && row.has_versions == [false; 2];
+    let began_alike = !after_backward.is_empty() && after_backward.iter().all(is_alike);
     let (stage, rows) = match common_ratio(&given) {
         _ if is_comparable && !gradients.is_empty() && (may_be_hidden || !given.is_empty()) => {
             (Stage::Gradients, gradients)
         }
         _ if given.is_empty() => return None,
+        Some(_) if began_alike => (Stage::Clipping, given),
         Some(_) if pair.gradient_edits[0] == Some(0) && !is_comparable => (Stage::Gradients, given),
         None if !is_comparable || given[0].is_absent.contains(&true) => (Stage::Gradients, given),
         _ => (Stage::Clipping, given),
@@ -222,6 +227,9 @@ pub fn report(runs: &[Run; 2], keys: &Keys, steps: &[StepPair]) -> NumbersReport
             summary: "no gradient could be compared. The optimizer must be torch's or a subclass, and must step the model's own parameters".into(),
             ..base
         },
-        None => NumbersReport { differ: Some(false), summary: words::same(&judged), ..base },
+        None => match runs.iter().position(Run::is_cut) {
+            Some(side) => NumbersReport { summary: words::same_until_cut(&judged, side), ..base },
+            None => NumbersReport { differ: Some(false), summary: words::same(&judged), ..base },
+        },
     }
 }

@@ -273,6 +273,14 @@ pub fn same(steps: &[&StepPair]) -> String {
     )
 }
 
+pub fn same_until_cut(steps: &[&StepPair], side: usize) -> String {
+    format!(
+        "{}, but a file of {} is cut short. If it was cut in copying, copy it again",
+        same(steps),
+        RUNS[side]
+    )
+}
+
 pub fn stages(pair: &StepPair, keys: &Keys, found: Option<&Found>) -> Vec<StageResult> {
     let result = |&(stage, _, noun): &(Stage, &str, &str)| {
         let rows = pair.of_stage(keys, stage);

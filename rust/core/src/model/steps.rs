@@ -109,4 +109,6 @@ pub struct RankNumbers {
     pub entries: Vec<Entry>,
     /// There is at least one.
     pub steps: Vec<SummarisedStep>,
+    /// The file goes on with part of another step.
+    pub is_cut: bool,
 }

@@ -92,6 +92,19 @@ impl Summary {
         self.distance(other) / self.size().max(other.size()).max(f64::MIN_POSITIVE)
     }
 
+    /// The mean of many elements makes their sum far larger than their norm, and would hide a
+    /// difference in the other numbers.
+    pub fn relative_distance_without_mean(&self, other: &Self) -> f64 {
+        let [own, other] = [self, other].map(|summary| {
+            let mut numbers = summary.0;
+            numbers[1] = f32::NAN;
+            Self(numbers)
+        });
+        let of_norms =
+            (own.norm() - other.norm()).abs() / own.norm().max(other.norm()).max(f64::MIN_POSITIVE);
+        own.relative_distance(&other).max(of_norms)
+    }
+
     /// That of the tensor times a factor.
     pub fn scaled(&self, factor: f64) -> Self {
         let mut scaled = Self(self.0.map(|number| (f64::from(number) * factor) as f32));

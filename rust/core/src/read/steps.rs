@@ -43,11 +43,20 @@ pub fn read(input: &mut dyn Read) -> Option<RankNumbers> {
     let mut input = BufReader::new(input);
     input.skip_until(b'\n').ok()?;
     let (mut entries, mut steps) = (Vec::new(), Vec::new());
-    while let Some(mut step) = step(&mut input) {
+    let mut is_cut = false;
+    while !input.fill_buf().is_ok_and(<[u8]>::is_empty) {
+        let Some(mut step) = step(&mut input) else {
+            is_cut = true;
+            break;
+        };
         entries.append(&mut step.entries);
         step.rows
             .retain(|row| (row.entry as usize) < entries.len() && row.elements >= 1.0);
         steps.push(step);
     }
-    (!steps.is_empty()).then_some(RankNumbers { entries, steps })
+    (!steps.is_empty()).then_some(RankNumbers {
+        entries,
+        steps,
+        is_cut,
+    })
 }

@@ -18,7 +18,7 @@ pub fn of_link(job: &AlignedJob, link: &Link) -> Vec<report::Value> {
             } else {
                 held.name.to_string()
             },
-            value: text(held.value, &syntax.strings)?,
+            value: text_among(held.value, &link.values, &syntax.strings)?,
             ranks: job.ranks(&held.traces),
         })
     };
@@ -30,7 +30,7 @@ pub fn differing(job: &AlignedJob, pairs: &[Held]) -> Vec<String> {
     let side = |held: &Held| {
         Some(format!(
             "{} on {}",
-            text(held.value, &[])?,
+            text_among(held.value, pairs, &[])?,
             ranks(job, &held.traces)
         ))
     };
@@ -50,7 +50,7 @@ pub fn each(job: &AlignedJob, all: &[Held]) -> Option<String> {
     let sides = all.iter().filter_map(|held| {
         Some(format!(
             "{} on {}",
-            text(held.value, &[])?,
+            text_among(held.value, all, &[])?,
             ranks(job, &held.traces)
         ))
     });
@@ -59,6 +59,19 @@ pub fn each(job: &AlignedJob, all: &[Held]) -> Option<String> {
         all.first()?.name,
         sides.collect::<Vec<_>>().join(", ")
     ))
+}
+
+/// A number gets all its digits where rounding would make it look like another.
+fn text_among(value: Value, others: &[Held], literals: &[String]) -> Option<String> {
+    let short = text(value, literals)?;
+    let looks_alike =
+        |other: &Held| other.value != value && text(other.value, literals).as_ref() == Some(&short);
+    match value {
+        Value::Float(bits) if others.iter().any(looks_alike) => {
+            Some(format!("{:?}", f64::from_bits(bits)).to_lowercase())
+        }
+        _ => Some(short),
+    }
 }
 
 /// Only a string's hash is recorded, so it is known only if it is one of the `literals`.
@@ -93,6 +106,20 @@ fn float(number: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn floats_that_differ_look_different() {
+        let all = [1_798_750_001.5_f64, 1_798_750_002.5].map(|number| Held {
+            name: "t".into(),
+            value: Value::Float(number.to_bits()),
+            traces: Vec::new(),
+        });
+        assert_eq!(text_among(all[0].value, &all, &[]).unwrap(), "1798750001.5");
+        assert_eq!(
+            text_among(all[0].value, &all[..1], &[]).unwrap(),
+            "1798750000.0"
+        );
+    }
 
     #[test]
     fn floats_are_short() {

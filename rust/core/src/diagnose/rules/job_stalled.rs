@@ -76,7 +76,7 @@ impl Describe for JobStalled {
                 .trace_ids()
                 .any(|trace| !job.other_libraries(trace).is_empty());
         let summary = format!(
-            "the job has made no progress for {:.0} s, though no rank waits {}",
+            "the job has made no progress for {:.0} s, though no rank is seen to wait {}",
             self.seconds,
             if may_wait_unseen {
                 "in a recorded call"
