@@ -68,9 +68,11 @@ def test_nothing_stays_patched_after_a_block(ranks):
 
 def test_ordinary_python_behaves_the_same(run):
     source = (Path(__file__).parents[1] / "jobs/ordinary_python.py").read_text()
-    job = run(source, [sys.executable, "job.py"], environment=ALONE)
+    # How often a dict compares colliding keys depends on their hashes.
+    environment = ALONE | {"PYTHONHASHSEED": "1"}
+    job = run(source, [sys.executable, "job.py"], environment=environment)
     assert job.wait() == 0, job.output()
-    options = {"cwd": job.folder, "env": os.environ | loopback() | ALONE, "capture_output": True, "text": True}
+    options = {"cwd": job.folder, "env": os.environ | loopback() | environment, "capture_output": True, "text": True}
     plain = subprocess.run([sys.executable, "job.py"], **options).stdout
     results = [[line for line in text.splitlines() if line.startswith("=")] for text in (plain, job.output())]
     assert results[0] == results[1] and len(results[0]) == source.count("@shown") and "warning" not in job.output()
