@@ -198,6 +198,11 @@ impl Analysis {
         {
             return Err(Error::NothingToCompare(empty.report.run_id.clone()));
         }
+        match (baseline.job.world_size, self.job.world_size) {
+            (before, after) if before == after => {}
+            (Some(before), Some(after)) => return Err(Error::OtherWorldSize(before, after)),
+            _ => return Err(Error::UnknownWorldSize),
+        }
         // In a run that went well, what a record lacks would pass for a change, or hide one.
         for own in [baseline, self]
             .into_iter()
@@ -209,18 +214,11 @@ impl Analysis {
                     .is_some_and(|id| !own.job.trace(id).limits.cut)
             };
             let mut ranks = baseline.job.trace_ids().map(|id| baseline.job.rank(id));
-            if let Some(rank) = ranks
-                .find(|&rank| !is_whole(rank))
-                .filter(|_| baseline.job.world_size == self.job.world_size)
-            {
+            if let Some(rank) = ranks.find(|&rank| !is_whole(rank)) {
                 return Err(Error::IncompleteRun(own.report.run_id.clone(), rank));
             }
         }
-        match (baseline.job.world_size, self.job.world_size) {
-            (before, after) if before == after => Ok(()),
-            (Some(before), Some(after)) => Err(Error::OtherWorldSize(before, after)),
-            _ => Err(Error::UnknownWorldSize),
-        }
+        Ok(())
     }
 
     /// How much the verdict rests on.

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use rustc_hash::FxHashSet;
 
 use super::Rank;
-use super::origins::{Origins, part_for};
+use super::origins::{Origins, entry_for, part_for};
 use super::stakes::{ways, within};
 use crate::evidence::chain::execution::StepId;
 use crate::evidence::chain::variables::Start;
@@ -81,7 +81,7 @@ impl Search<'_, '_> {
     /// Follows one entry of a dictionary that a function of the user's returned, if it is one.
     fn entry(&mut self, reader: StepId, path: &Path) -> Option<()> {
         let execution = self.rank.execution;
-        let [Field::Key(key)] = &path.fields[..] else {
+        let [Field::Key(_)] = &path.fields[..] else {
             return None;
         };
         let (mut step, mut whole) = (
@@ -108,12 +108,7 @@ impl Search<'_, '_> {
                 _ => return None,
             }
         };
-        self.result(first, |flow| {
-            flow.entries
-                .iter()
-                .find(|own| own.0 == *key)
-                .map(|own| &own.1)
-        });
+        self.result(first, |flow| entry_for(flow, path));
         Some(())
     }
 

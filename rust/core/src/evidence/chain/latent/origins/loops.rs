@@ -30,13 +30,13 @@ impl Origins<'_> {
                 .is_some_and(|own| own.name == "__iter__")
                 || self.yield_in(first).is_some()
         };
-        match execution.callees(header, header + 1).find(is_iterator) {
-            Some(_) if may_end_sooner => None,
-            Some(first) => self
-                .of_items(first)
-                .or_else(|| self.of_flow(header, &statement.flow, Aspect::Length)),
-            None => self.of_flow(header, &statement.flow, Aspect::Length),
+        let iterator = execution.callees(header, header + 1).find(is_iterator);
+        if iterator.is_some() && may_end_sooner {
+            return None;
         }
+        iterator
+            .and_then(|first| self.of_items(first))
+            .or_else(|| self.of_flow(header, &statement.flow, Aspect::Length))
     }
 
     /// The step at which the activation that began with `first` handed out an item.

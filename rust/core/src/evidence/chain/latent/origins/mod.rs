@@ -97,7 +97,7 @@ pub(super) fn part_for<'f>(
     }
 }
 
-fn entry_for<'f>(flow: &'f Flow, path: &Path) -> Option<&'f Flow> {
+pub(super) fn entry_for<'f>(flow: &'f Flow, path: &Path) -> Option<&'f Flow> {
     let [Field::Key(key)] = &path.fields[..] else {
         return None;
     };
